@@ -1,0 +1,1 @@
+"""The YAML tree and its typed schema. Nothing here imports torch."""

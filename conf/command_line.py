@@ -1,0 +1,92 @@
+"""Makes what users type acceptable to Hydra, and Hydra's complaints readable to users."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+
+from hydra._internal.utils import get_args_parser
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import CompactHydraException, HydraException, MissingConfigException
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from conf.errors import RunError, UserError, invalid_choice, unknown_key
+from conf.settings import is_secret, known_keys
+
+_TEXT_KEY = re.compile(r"(path|dir|root|revision)$|hardware\.env\.")
+_FREE_KEY = re.compile(r"(model\.config|hardware\.env)\.")
+_HYDRA_SYNTAX = re.compile(r"""null$|['"]|choice\(""")
+_INTERPOLATION = re.compile(r"\$\{[\w.:%-]+\}")
+
+
+def run_command_line(hydra_main: Callable[[], None]) -> None:
+    """Call a `hydra.main` function. A user's mistake exits 2 with no traceback."""
+    # Otherwise Hydra prints exceptions itself and always exits 1.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        sys.argv[1:] = prepare_arguments(sys.argv[1:])
+        hydra_main()
+    except RunError as error:
+        error.exit()
+    except (CompactHydraException, OmegaConfBaseException, YAMLError) as error:
+        explain_hydra_error(error).exit()
+    except (PermissionError, FileExistsError, NotADirectoryError) as error:
+        UserError(f"Cannot use {error.filename}: {error.strerror}. Check output_dir and the other paths.").exit()
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise SystemExit(130) from None
+
+
+def prepare_arguments(arguments: list[str]) -> list[str]:
+    parsed = get_args_parser().parse_intermixed_args(arguments)
+    if parsed.shell_completion:
+        return arguments
+    flags = [argument for argument in arguments if argument not in parsed.overrides]
+    return [_prepare_override(override, parsed.multirun) for override in parsed.overrides] + flags
+
+
+def explain_hydra_error(error: Exception) -> UserError:
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.rpartition("/")
+        return invalid_choice(group, option, error.options)
+    message = str(error).split("\nConfig search path")[0].strip()
+    if match := re.match(r"Could not override '(.+?)'", message):
+        key = match[1]
+        if key in known_keys():
+            return UserError(f"The chosen {key.partition('.')[0]} has no key {key}. Remove it, or choose another.")
+        return unknown_key(key, known_keys())
+    cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
+    return UserError(message + cause)
+
+
+def _prepare_override(override: str, sweep: bool) -> str:
+    key, equals, value = override.partition("=")
+    if not equals:
+        if override.startswith("~"):
+            return override
+        raise UserError(
+            f'"{override}" is not a key=value pair. Put a path with spaces in quotes: data.path="a b.json".'
+        )
+    name = key.lstrip("+")
+    if _FREE_KEY.match(name):
+        key = f"++{name}"
+        variable = name.removeprefix("hardware.env.")
+        if variable != name and is_secret(variable, value) and not _INTERPOLATION.search(value):
+            # Hydra writes a sweep's overrides to disk, so a secret must not be among them.
+            os.environ.setdefault(variable, value)
+            return f"{key}=${{oc.env:{variable}}}"
+    if _HYDRA_SYNTAX.match(value) or (not _TEXT_KEY.search(name) and _parses(override)):
+        return f"{key}={value}"
+    # A comma separates a sweep's values, but a device list in a variable is one value.
+    values = value.split(",") if sweep and not name.startswith("hardware.env.") else [value]
+    return f"{key}=" + ",".join(QuotedString(text, Quote.single).with_quotes() for text in values)
+
+
+def _parses(override: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except HydraException:
+        return False
+    return True

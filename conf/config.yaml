@@ -1,0 +1,90 @@
+# Every key and its default. A group's file (conf/<group>/<option>.yaml) is laid over this page.
+defaults:
+  - _self_
+  - model: demo
+  - ops_implementation: portable
+  - hardware: auto
+  - parallel: fsdp2
+  - cluster: local
+  - task: sft
+  - data: demo
+  - optimizer: adamw
+  - scheduler: cosine
+  - optional experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+model:
+  _target_: models.building.stock_model
+  name: null  # the preset's name
+  path: null  # a hub id or a folder
+  revision: null  # a branch, tag or commit of a hub id
+  tokenizer_path: null  # null: the model's own
+  pretrained: ${if_set:${model.path},true,false}
+  freeze: []  # any of vision, projector, language
+  config: {}  # overrides of config.json
+  architecture: null  # a preset's config.json, for when the checkpoint is not at hand
+
+hardware:
+  device: auto
+  devices: null  # ranks a node; null: every accelerator, or on a CPU the least the layout needs
+  memory_gib: null  # of one device; null: ask the device
+  peak_tflops: null  # of one device, for MFU; null: measure a large matrix product
+  env: {}  # environment variables for the ranks; your shell's own values win
+
+parallel:
+  tp: 1
+  pp: 1
+  dp: null  # null: the ranks left over
+  data_parallel: fsdp2
+
+data:
+  path: null  # a JSON or JSONL file; null: generated demo rows
+  format: auto
+  image_root: null  # null: the data file's folder, the one above it, or the working folder
+  max_length: 2048
+  shuffle: true
+  packing: true
+  workers: 2  # processes a rank that prepare batches ahead; 0: the rank does it
+
+train:
+  max_steps: null
+  epochs: null  # null: as many as max_steps needs, or else one
+  global_batch_size: 16  # samples a step
+  micro_batch_size: 1
+  precision: auto  # bf16 (with fp32 master weights) on accelerators, fp32 on a CPU
+  recompute: auto  # none, vision or full; auto: vision where a tower trains
+  max_grad_norm: 1.0  # null: no clipping
+  deterministic: false
+  log_steps: 1
+
+seed: 42
+output_dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}
+stages: [train, export]
+dry_run: false
+rehearse: false
+
+hydra:
+  output_subdir: null
+  run:
+    dir: ${expand_user:${output_dir}}
+  sweep:
+    dir: ${expand_user:${output_dir}}
+  callbacks:
+    check_sweep:
+      _target_: planning.sweep.CheckSweep
+  help:
+    app_name: Upslope
+    template: |
+      Upslope trains language and vision-language models on Ascend NPUs, CUDA or a CPU.
+
+        python train.py                                    the offline demo
+        python train.py model.path=FOLDER data.path=FILE   a real run
+        python train.py model=qwen3_vl_8b hardware=ascend parallel=tp2pp2 dry_run=true
+        python train.py -m optimizer.lr=1e-5,2e-5          a sweep
+
+      == Groups (group=option) ==
+      $APP_CONFIG_GROUPS
+      == Keys (key=value) ==
+      $CONFIG
+      --cfg job prints the composed config. --hydra-help lists Hydra's own flags.

@@ -1,0 +1,2 @@
+# Generated pictures and captions, until data.path names your own file.
+path: null

@@ -1,0 +1,43 @@
+"""The errors that end a run with a message instead of a traceback."""
+
+import difflib
+import sys
+from collections.abc import Iterable
+from typing import NoReturn
+
+
+class RunError(Exception):
+    """The run failed, and the message says all that is known."""
+
+    exit_code = 1
+
+    def exit(self) -> NoReturn:
+        print(f"Error: {self}", file=sys.stderr)
+        raise SystemExit(self.exit_code) from None
+
+
+class UserError(RunError):
+    """A mistake in the config, the data or the machine. The message names the cause and the fix."""
+
+    exit_code = 2
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The choice that `word` was most likely meant to be."""
+    return difflib.get_close_matches(word, sorted(choices), n=1, cutoff=0)[0]
+
+
+def invalid_choice(key: str, value: object, choices: Iterable[str]) -> UserError:
+    choices = list(choices)
+    return UserError(
+        f"{key}={value} is not valid. Did you mean {key}={nearest(str(value), choices)}? "
+        f"The choices are: {', '.join(choices)}."
+    )
+
+
+def unknown_key(key: str, known: Iterable[str]) -> UserError:
+    known = list(known)
+    section, _, name = key.rpartition(".")
+    elsewhere = [other for other in known if other.rpartition(".")[2] == name]
+    siblings = [other for other in known if section and other.rpartition(".")[0] == section]
+    return UserError(f"Unknown key {key}. Did you mean {nearest(key, elsewhere or siblings or known)}?")

@@ -1,0 +1,4 @@
+# Plain PyTorch that runs on every device.
+defaults: [eager, _self_]
+attn_implementation: sdpa
+cross_entropy_loss_implementation: chunked

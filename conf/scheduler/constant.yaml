@@ -1,0 +1,2 @@
+_target_: training.schedules.constant
+warmup_ratio: 0.03

@@ -1,0 +1,151 @@
+"""The type of every config key. The defaults stand in the YAML files."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from hydra.utils import instantiate
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Location = Annotated[Path, Field(strict=False), AfterValidator(lambda path: path.expanduser().absolute())]
+EnvironmentValue = Annotated[
+    str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)
+]
+
+DeviceType = Literal["cpu", "cuda", "npu"]
+Part = Literal["vision", "projector", "language"]
+Precision = Literal["fp32", "bf16"]
+Recompute = Literal["none", "vision", "full"]
+DataFormat = Literal["auto", "alpaca", "sharegpt", "openai"]
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _switch_to_recompute(value: object) -> object:
+    return ("full" if value else "none") if isinstance(value, bool) else value
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Component(Section):
+    """Something built from a `_target_`. Its other keys are that target's arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    target: str = Field(alias="_target_")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"target"}, exclude_unset=True)
+
+    def bind(self) -> Any:
+        """The target with its configured arguments filled in, ready to be called."""
+        return instantiate({"_target_": self.target, **self.arguments}, _partial_=True, _convert_="all")
+
+
+class Model(Section):
+    target: str = Field(alias="_target_")
+    name: str | None
+    path: str | None
+    revision: str | None
+    tokenizer_path: str | None
+    pretrained: bool
+    freeze: Annotated[list[Part], BeforeValidator(_as_list)]
+    config: dict[str, Any]
+    architecture: dict[str, Any] | None
+
+
+class Hardware(Section):
+    device: Literal["auto", DeviceType]
+    devices: Count | None
+    memory_gib: Positive | None
+    peak_tflops: Positive | None
+    env: dict[str, EnvironmentValue]
+
+
+class Operators(Section):
+    attn_implementation: str
+    moe_implementation: str
+    cross_entropy_loss_implementation: str
+    rms_norm_implementation: str
+    rotary_pos_emb_implementation: str
+    swiglu_mlp_implementation: str
+    load_balancing_loss_implementation: str
+    rms_norm_gated_implementation: str
+    causal_conv1d_implementation: str
+    chunk_gated_delta_rule_implementation: str
+
+
+class Parallel(Section):
+    tp: Count
+    pp: Count
+    dp: Count | None
+    data_parallel: Literal["fsdp2", "ddp"]
+
+
+class Data(Section):
+    path: Location | None
+    format: DataFormat
+    image_root: Location | None
+    max_length: Annotated[int, Field(ge=2)]
+    shuffle: bool
+    packing: bool
+    workers: Annotated[int, Field(ge=0, le=128)]
+
+
+class Train(Section):
+    max_steps: Count | None
+    epochs: Count | None
+    global_batch_size: Count
+    micro_batch_size: Count
+    precision: Literal["auto", Precision]
+    recompute: Annotated[Literal["auto", Recompute], BeforeValidator(_switch_to_recompute)]
+    max_grad_norm: Positive | None
+    deterministic: bool
+    log_steps: Count
+
+
+class Optimizer(Component):
+    lr: NonNegative
+    betas: Annotated[list[Beta], Field(min_length=2, max_length=2)] | None = None
+    eps: Positive | None = None
+    weight_decay: NonNegative | None = None
+
+
+class Scheduler(Component):
+    warmup_ratio: Share | None = None
+    decay_ratio: Share | None = None
+    min_lr: NonNegative | None = None
+
+
+class Settings(Section):
+    model: Model
+    hardware: Hardware
+    ops_implementation: Operators
+    parallel: Parallel
+    cluster: Component
+    task: Component
+    data: Data
+    train: Train
+    optimizer: Optimizer
+    scheduler: Scheduler
+    seed: Annotated[int, Field(ge=0, lt=2**32)]
+    output_dir: Location
+    stages: Annotated[list[Literal["train", "export"]], BeforeValidator(_as_list)]
+    dry_run: bool
+    rehearse: bool
+
+    def changed(self, **sections: Any) -> "Settings":
+        """A copy with some values replaced, as in `changed(train={"max_steps": 3}, seed=1)`."""
+        update = {
+            name: getattr(self, name).model_copy(update=value) if isinstance(value, dict) else value
+            for name, value in sections.items()
+        }
+        return self.model_copy(update=update)

@@ -1,0 +1,65 @@
+"""The edge between Hydra's raw config and typed settings, in both directions."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from conf.errors import UserError, invalid_choice, unknown_key
+from conf.schema import Section, Settings
+
+CONFIG_DIR = Path(__file__).parent
+_SECRET = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
+_LOGIN_IN_URL = re.compile(r"://[^/\s]*@")
+
+OmegaConf.register_new_resolver("if_set", lambda value, then, otherwise: otherwise if value is None else then)
+OmegaConf.register_new_resolver("expand_user", lambda path: str(Path(str(path)).expanduser()))
+
+
+def read_settings(config: DictConfig) -> Settings:
+    try:
+        return Settings.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from None
+    except ValidationError as error:
+        raise UserError("\n".join(_explain(problem) for problem in error.errors())) from None
+
+
+def write_settings(settings: Settings, path: Path) -> None:
+    """Write the resolved config. A secret is replaced by a reference to its environment variable."""
+    values = settings.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    values["hardware"]["env"] = {
+        name: f"${{oc.env:{name}}}" if is_secret(name, value) else value
+        for name, value in settings.hardware.env.items()
+    }
+    OmegaConf.save(values, path)
+
+
+def is_secret(variable: str, value: str) -> bool:
+    return bool(_SECRET.search(variable) or _LOGIN_IN_URL.search(value))
+
+
+def known_keys(section: type[Section] = Settings, prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        key = prefix + (field.alias or name)
+        keys.append(key)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            keys += known_keys(field.annotation, f"{key}.")
+    return keys
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    if problem["type"] == "extra_forbidden":
+        return str(unknown_key(key, known_keys()))
+    if problem["type"] == "literal_error":
+        return str(invalid_choice(key, problem["input"], re.findall(r"'(\w+)'", problem["ctx"]["expected"])))
+    if problem["type"] == "missing":
+        return f"{key} is missing. Set it with +{key}=VALUE."
+    advice = problem["msg"].replace("Input should", "it must").replace("a valid boolean", "true or false")
+    value = "null" if problem["input"] is None else problem["input"]
+    return f"{key}={value} is not valid: {advice}."

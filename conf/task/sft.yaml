@@ -1,0 +1,1 @@
+_target_: training.tasks.SupervisedFineTuning
