@@ -1,0 +1,1 @@
+"""The operator registry, its backends, and all that knows which chip this is."""

@@ -1,0 +1,53 @@
+"""One rank's device: its start-up, its memory and its speed."""
+
+import os
+import resource
+import time
+
+import torch
+import torch.distributed as dist
+
+from conf.layout import Rank
+from conf.schema import DeviceType, Precision
+
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+_DETERMINISTIC_ENVIRONMENT = {
+    "cpu": {},
+    "cuda": {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring"},
+    "npu": {"HCCL_DETERMINISTIC": "true", "CLOSE_MATMUL_K_SHIFT": "1"},
+}
+
+
+def start_device(device_type: DeviceType, rank: Rank, deterministic: bool) -> torch.device:
+    """Claim this rank's device and join the other ranks."""
+    if deterministic:
+        os.environ.update(_DETERMINISTIC_ENVIRONMENT[device_type])
+        torch.use_deterministic_algorithms(True)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // rank.local_size))
+    device = torch.device("cpu")
+    if device_type != "cpu":
+        device = torch.device(device_type, rank.local_index)
+        torch.get_device_module(device).set_device(device)
+    dist.init_process_group(_BACKENDS[device_type], rank.rendezvous, rank=rank.index, world_size=rank.world_size)
+    return device
+
+
+def peak_memory_mib(device: torch.device) -> float:
+    """The most that this rank has held: tensors on an accelerator, the resident set on a CPU."""
+    if device.type == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    return float(torch.get_device_module(device).max_memory_allocated(device)) / 2**20
+
+
+def measure_tflops(device: torch.device, dtype: torch.dtype) -> float:
+    """The best rate of a few square matrix products, for devices whose peak is not configured."""
+    size = 768 if device.type == "cpu" else 8192
+    matrix = torch.rand(size, size, device=device, dtype=dtype)
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds) / 1e12

@@ -1,0 +1,1 @@
+"""Reference operators: the plainest code that gives the right answer."""

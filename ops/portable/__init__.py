@@ -1,0 +1,1 @@
+"""Fast operators in plain PyTorch, for every device."""
