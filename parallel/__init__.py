@@ -1,0 +1,1 @@
+"""One module per parallel mode, each applied to a model from outside."""
