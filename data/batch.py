@@ -1,0 +1,61 @@
+"""One micro-batch as tensors. Every index that the model needs is worked out here, on the host."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data.images import ImageEncoder
+from data.samples import Sample
+
+# Keeps a rank in step with the others. It has no label, so it adds nothing to any gradient.
+_FILLER = Sample(np.zeros(2, dtype=np.int64), np.zeros(2, dtype=bool), [], np.zeros(2, dtype=bool), 2)
+
+
+class Batch(NamedTuple):
+    input_ids: Tensor  # [1, tokens] when packed, else [samples, longest]
+    position_ids: Tensor
+    sample_lengths: list[int]  # of the samples along each row of input_ids
+    label_places: Tensor  # indices, into the flattened tokens, of the positions that predict a label
+    targets: Tensor
+    label_counts: list[int]  # of each sample
+    image_places: Tensor  # indices, into the flattened tokens, of the image features
+    pixels: dict[str, Tensor] | None  # the tower's inputs, which the model moves to the device itself
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch._make(item.to(device, non_blocking=True) if isinstance(item, Tensor) else item for item in self)
+
+
+def collate(
+    samples: Sequence[Sample], images: ImageEncoder | None, packed: bool, pixels: dict[str, Tensor] | None
+) -> Batch:
+    samples = samples or [_FILLER]
+    longest = max(len(sample.ids) for sample in samples)
+    lengths = [len(sample.ids) if packed else longest for sample in samples]
+    shape = (1, -1) if packed else (len(samples), longest)
+
+    def joined(arrays: list[np.ndarray]) -> np.ndarray:
+        # Padding follows a sample's last token, where causal attention hides it without a mask.
+        return np.concatenate([np.pad(array, (0, n - len(array))) for array, n in zip(arrays, lengths, strict=True)])
+
+    ids = joined([sample.ids for sample in samples])
+    labels = np.flatnonzero(joined([sample.labelled for sample in samples]))
+    positions = np.concatenate(
+        [
+            images.positions(length, sample.pictures) if images else np.arange(length)
+            for sample, length in zip(samples, lengths, strict=True)
+        ],
+        axis=-1,
+    )
+    return Batch(
+        input_ids=torch.from_numpy(ids.reshape(shape)),
+        position_ids=torch.from_numpy(positions.reshape(*positions.shape[:-1], *shape)),
+        sample_lengths=lengths if packed else [longest],
+        label_places=torch.from_numpy(labels - 1),
+        targets=torch.from_numpy(ids[labels]),
+        label_counts=[int(sample.labelled.sum()) for sample in samples],
+        image_places=torch.from_numpy(np.flatnonzero(joined([sample.is_image for sample in samples]))),
+        pixels=pixels,
+    )

@@ -1,0 +1,99 @@
+"""Finds, measures and decodes pictures, and states what a vision model must say about them."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from data.conversation import Picture, RowError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAX_PIXELS = 80_000_000
+MAX_ASPECT_RATIO = 200
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+_QUARTER_TURNS = (5, 6, 7, 8)
+
+
+class ImageEncoder(Protocol):
+    """A vision family's way from pictures to model inputs."""
+
+    image_token_id: int  # stands once for each picture in a rendered chat, and once for each feature in `tokens`
+
+    def tokens(self, picture: Picture) -> list[int]:
+        """The ids that replace a picture's placeholder. This needs no pixels."""
+
+    def positions(self, length: int, pictures: Sequence[tuple[int, Picture]]) -> np.ndarray:
+        """A sample's position ids, [..., length], given where each picture's tokens start."""
+
+    def pixels(self, images: Sequence[Image.Image]) -> dict[str, "Tensor"]:
+        """The vision tower's inputs. Given no images, the smallest input that the tower takes."""
+
+
+def find_image_root(data_file: Path, source: str) -> Path:
+    """The folder that a file's relative image paths start from, judged by one of them."""
+    candidates = (data_file.parent, data_file.parent.parent, Path.cwd())
+    return next((folder for folder in candidates if (folder / _as_path(source)).is_file()), data_file.parent)
+
+
+def is_relative_path(source: str) -> bool:
+    return not source.startswith("data:") and "://" not in source and not _as_path(source).is_absolute()
+
+
+def measure_picture(source: str, root: Path) -> Picture:
+    """Read a picture's header, and no pixels."""
+    if source.startswith(("http://", "https://")):
+        raise RowError(f"image URLs are not fetched. Download {source[:200]} and give its path.")
+    if not source.startswith("data:"):
+        source = str(root / _as_path(source))
+    with _open(source) as image:
+        width, height = image.size[::-1] if _orientation(image) in _QUARTER_TURNS else image.size
+    if width * height > MAX_PIXELS or max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise RowError(
+            f"{_name(source)} is {width} x {height}. The limits are {MAX_PIXELS:,} pixels and "
+            f"an aspect ratio of {MAX_ASPECT_RATIO}. Resize it."
+        )
+    return Picture(source, height, width)
+
+
+def decode_picture(picture: Picture) -> Image.Image:
+    """The upright image. Colour conversion is left to the model's own processor."""
+    with _open(picture.source) as image:
+        upright = image.copy() if _orientation(image) == 1 else ImageOps.exif_transpose(image)
+    if upright.size != (picture.width, picture.height):
+        raise RowError(f"{_name(picture.source)} has changed since the run started. Start the run again.")
+    return upright
+
+
+@contextmanager
+def _open(source: str) -> Iterator[Image.Image]:
+    try:
+        file = io.BytesIO(base64.b64decode(source.partition(",")[2])) if source.startswith("data:") else source
+        with Image.open(file, formats=_FORMATS) as image:
+            yield image
+    except FileNotFoundError:
+        raise RowError(f"{source} does not exist. Set data.image_root to the folder that paths start from.") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise RowError(f"{_name(source)} cannot be read as an image ({error}). Replace it.") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    # Pillow turns a TIFF by itself, and decodes a whole PNG to look for tags that its header lacks.
+    if image.format == "TIFF" or "exif" not in image.info:
+        return 1
+    return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+
+
+def _as_path(source: str) -> Path:
+    path = Path(source.removeprefix("file://").replace("\\", "/"))
+    return path.expanduser() if source.startswith("~/") else path
+
+
+def _name(source: str) -> str:
+    return "an embedded image" if source.startswith("data:") else source

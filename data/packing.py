@@ -1,0 +1,71 @@
+"""Deals one step's rows out to ranks and micro-batches, from their sizes alone."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from data.samples import RowSize
+
+Pack = list[RowSize]
+
+
+@dataclass(frozen=True)
+class Packer:
+    ranks: int
+    least_count: int  # of micro-batches, as the pipeline schedule needs
+    micro_batch_size: int
+    max_length: int
+    packing: bool
+
+    def deal(self, sizes: Sequence[RowSize]) -> list[list[Pack]]:
+        """Each rank's micro-batches. All ranks get the same count, and an empty pack stands for a filler."""
+        if self.packing:
+            shares = [self._first_fit(share) for share in _balance(sizes, self.ranks)]
+        else:
+            step = self.micro_batch_size
+            packs = [list(sizes[start : start + step]) for start in range(0, len(sizes), step)]
+            shares = [packs[rank :: self.ranks] for rank in range(self.ranks)]
+        count = max(self.least_count, *map(len, shares))
+        return [self._spread(packs, count) for packs in shares]
+
+    @property
+    def _capacity(self) -> int:
+        return self.micro_batch_size * self.max_length
+
+    def _first_fit(self, longest_first: Pack) -> list[Pack]:
+        packs: list[Pack] = []
+        room: list[int] = []
+        for size in longest_first:
+            index = next((index for index, free in enumerate(room) if size.tokens <= free), len(packs))
+            if index == len(packs):
+                packs.append([])
+                room.append(self._capacity)
+            packs[index].append(size)
+            room[index] -= size.tokens
+        return packs
+
+    def _spread(self, packs: list[Pack], count: int) -> list[Pack]:
+        if self.packing:
+            # Ranks and stages wait for each other, so even packs beat full ones.
+            even = _balance([size for pack in packs for size in pack], count)
+            if max(map(_tokens, even)) <= self._capacity:
+                return even
+        while len(packs) < count and (splittable := [pack for pack in packs if len(pack) > 1]):
+            largest = max(splittable, key=_tokens)
+            packs = [pack for pack in packs if pack is not largest] + _balance(largest, 2)
+        return packs + [[] for _ in range(count - len(packs))]
+
+
+def _tokens(pack: Pack) -> int:
+    return sum(size.tokens for size in pack)
+
+
+def _balance(sizes: Sequence[RowSize], count: int) -> list[Pack]:
+    """Longest first, each row to the group that has the fewest tokens."""
+    groups: list[Pack] = [[] for _ in range(count)]
+    loads = [(0, index) for index in range(count)]
+    for size in sorted(sizes, key=lambda size: -size.tokens):
+        load, index = loads[0]
+        groups[index].append(size)
+        heapq.heapreplace(loads, (load + size.tokens, index))
+    return groups
