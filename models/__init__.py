@@ -1,0 +1,1 @@
+"""Stock transformers models: family descriptions, building, loading and export."""

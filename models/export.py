@@ -1,0 +1,132 @@
+"""Writes a sharded model as a Hugging Face folder, one tensor at a time."""
+
+import json
+import shutil
+import struct
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from models.checkpoint_files import StoredWeights
+from models.stage import Stage
+from parallel.shards import gather
+
+MAX_FILE_BYTES = 5 * 10**9
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+_PROCESSING_FILES = (
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "*processor_config.json",
+    "generation_config.json",
+)
+
+
+def export_model(
+    stage: Stage, config: dict[str, Any], weights: StoredWeights | None, processing: list[Path], folder: Path
+) -> None:
+    """All ranks call this. `folder` appears only when whole, with the names that `weights` were stored under.
+
+    Tokenizer and processor files are copied from the `processing` folders. Of two with one name, the later wins.
+    """
+    mesh = stage.mesh
+    writes = mesh.dp_rank == 0 and mesh.tp_rank == 0
+    partial = folder.with_name(f"{folder.name}.partial")
+    partial.mkdir(exist_ok=True)
+    files = _split_into_files(_by_stored_name(stage, weights), stage.dtype)
+    sizes = [{name: tensor.numel() * stage.dtype.itemsize for name, tensor in file.items()} for file in files]
+    by_stage = [listing for listing in mesh.exchange(sizes if writes else None) if listing is not None]
+    all_sizes = [file for listing in by_stage for file in listing]
+    names = [f"model-{number:05d}-of-{len(all_sizes):05d}.safetensors" for number in range(1, len(all_sizes) + 1)]
+    if len(names) == 1:
+        names = ["model.safetensors"]
+
+    for name, tensors in zip(names[sum(map(len, by_stage[: mesh.pp_rank])) :], files, strict=False):
+        with (partial / name).open("wb") if writes else nullcontext() as file:
+            _write_safetensors(file, tensors, stage.dtype)
+    mesh.exchange("written")
+
+    if writes and mesh.is_first_stage:
+        if len(names) > 1:
+            weight_map = {tensor: name for name, file in zip(names, all_sizes, strict=True) for tensor in file}
+            index = {
+                "metadata": {"total_size": sum(sum(file.values()) for file in all_sizes)},
+                "weight_map": weight_map,
+            }
+            _write_json(partial / "model.safetensors.index.json", index)
+        config = {"architectures": [type(stage.model).__name__]} | _with_dtype(config, stage.dtype)
+        _write_json(partial / "config.json", config)
+        for source in processing:
+            copy_processing_files(source, partial)
+        partial.rename(folder)
+    mesh.exchange("renamed")
+
+
+def copy_processing_files(source: Path, destination: Path) -> None:
+    for path in (path for pattern in _PROCESSING_FILES for path in source.glob(pattern) if path.is_file()):
+        shutil.copyfile(path, destination / path.name)
+
+
+def _by_stored_name(stage: Stage, weights: StoredWeights | None) -> dict[str, Tensor]:
+    parameters = stage.own_parameters()
+    if weights is None:
+        return dict(parameters)
+    return {stored.name: parameter for name, parameter in parameters.items() for stored in weights.by_parameter[name]}
+
+
+def _split_into_files(tensors: dict[str, Tensor], dtype: torch.dtype) -> list[dict[str, Tensor]]:
+    files: list[dict[str, Tensor]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        size = tensor.numel() * dtype.itemsize
+        if size > room:
+            files.append({})
+            room = MAX_FILE_BYTES
+        files[-1][name] = tensor
+        room -= size
+    return files
+
+
+def _write_safetensors(file: BinaryIO | None, tensors: dict[str, Tensor], dtype: torch.dtype) -> None:
+    """The safetensors library wants a whole file's tensors in memory at once, so this writes the format itself."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, tensor in tensors.items():
+        end = offset + tensor.numel() * dtype.itemsize
+        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": list(tensor.shape), "data_offsets": [offset, end]}
+        offset = end
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    if file:
+        file.write(struct.pack("<Q", len(encoded)) + encoded)
+    for tensor in tensors.values():
+        whole = gather(tensor, dtype)
+        if file:
+            file.write(whole.cpu().flatten().view(torch.uint8).numpy().data)
+
+
+def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """The source's own keys, so that older readers still understand them, with the dtype that was written."""
+    name = str(dtype).removeprefix("torch.")
+
+    def update(section: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: update(value)
+            if isinstance(value, dict)
+            else name
+            if key in ("dtype", "torch_dtype") and value
+            else value
+            for key, value in section.items()
+        }
+
+    return update(config) | ({} if config.get("torch_dtype") else {"dtype": name})
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

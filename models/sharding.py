@@ -1,0 +1,74 @@
+"""Turns a whole meta-device model into one rank's stage. The order of the steps matters, so it stands here once."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from conf.schema import Operators, Recompute
+from models.families import Family
+from models.stage import Stage, cut_to_stage
+from models.vision.adapter import VisionAdapter
+from ops.install import install_operators
+from ops.registry import implementation
+from parallel.data_parallel import shard_data_parallel
+from parallel.mesh import Mesh
+from parallel.recompute import recompute_in_backward
+from parallel.tensor import separate_dropout, shard_block, shard_vocabulary
+
+
+def shard_model(
+    model: Any,
+    family: Family,
+    vision: VisionAdapter | None,
+    *,
+    layers: range,
+    mesh: Mesh,
+    operators: Operators,
+    dtype: torch.dtype,
+    recompute: Recompute,
+) -> Stage:
+    """The returned stage has storage on the device, but no values in it yet."""
+    install_operators(model, operators)
+    head_name = cut_to_stage(model, family, layers, mesh.is_first_stage, mesh.is_last_stage)
+    predictions = implementation(operators, "cross_entropy_loss_implementation")
+    stage = Stage(model, family, vision, predictions, head_name, mesh, dtype)
+    decoder = model.get_submodule(family.decoder)
+    decoder_layers = [decoder.layers[index] for index in layers]
+    tower = family.tower if mesh.is_first_stage else None
+    tower_layers = list(model.get_submodule(tower.layers)) if tower else []
+
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)  # no update needs a master copy
+    if mesh.layout.tp > 1:
+        _shard_tensors(model, family, decoder_layers, mesh)
+    for layer in {"none": [], "vision": tower_layers, "full": tower_layers + decoder_layers}[recompute]:
+        recompute_in_backward(layer)
+
+    units = tower_layers + decoder_layers
+    if tower:
+        outside = [name for name in tower.projector if not name.startswith(f"{tower.module}.")]
+        units += [model.get_submodule(name) for name in (tower.module, *outside)]
+    # The loss reads the head's weight without calling its module, so the root must gather it.
+    if mesh.is_first_stage and not (stage.is_tied and mesh.is_last_stage):
+        units.append(decoder.embed_tokens)
+    shard_data_parallel(stage, units, mesh, dtype)
+    return stage.to_empty(device=mesh.device)
+
+
+def head_norm_parameters(stage: Stage) -> set[nn.Parameter]:
+    """The weights that TP replicates although each rank applies them to its own heads only."""
+    endings = tuple(f".{norm}.weight" for norm in stage.family.head_norms)
+    return {parameter for name, parameter in stage.model.named_parameters() if name.endswith(endings)}
+
+
+def _shard_tensors(model: Any, family: Family, layers: list[nn.Module], mesh: Mesh) -> None:
+    for module in (model.get_submodule(family.decoder).embed_tokens, model.lm_head):
+        if module is not None:
+            shard_vocabulary(module, mesh)
+    for layer in layers:
+        for name, block in family.blocks.items():
+            shard_block(layer.get_submodule(name), block.columns, block.row, mesh)
+        if model.config.get_text_config().attention_dropout:
+            separate_dropout(layer.get_submodule("self_attn"), mesh)

@@ -1,0 +1,52 @@
+"""What every vision family provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+from torch import Tensor
+
+from data.conversation import Picture
+
+
+class VisionAdapter(ABC):
+    image_token_id: int
+    patches_per_token: int
+
+    @abstractmethod
+    def __init__(self, config: Any, tokenizer: Any, folder: Path) -> None: ...
+
+    @abstractmethod
+    def tokens(self, picture: Picture) -> list[int]: ...
+
+    @abstractmethod
+    def pixels(self, images: Sequence[Image]) -> dict[str, Tensor]: ...
+
+    def positions(self, length: int, pictures: Sequence[tuple[int, Picture]]) -> np.ndarray:
+        return np.arange(length)
+
+    @abstractmethod
+    def stock_inputs(self, images: Sequence[Image], ids: Tensor) -> dict[str, Tensor]:
+        """What the unchanged model takes beside one sample's `ids`, for comparisons with it."""
+
+    @abstractmethod
+    def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Tensor) -> dict[str, Any]:
+        """Run the tower, put its features at `places` among the `text` embeddings, and give the decoder's arguments.
+
+        This replaces the stock model's merging, which makes the host wait for the device to count image tokens.
+        """
+
+
+def put_features(hidden: Tensor, places: Tensor, features: Tensor, add: bool = False) -> Tensor:
+    """Write one feature at each place in the flattened tokens.
+
+    With no places, the features are a blank picture's. They stay in the graph with a zero gradient, so that this
+    rank joins the collectives of the tower's backward pass.
+    """
+    if not len(places):
+        return hidden + 0 * features.sum()
+    flat = hidden.flatten(0, 1)
+    return (flat.index_add if add else flat.index_copy)(0, places, features).view_as(hidden)

@@ -1,0 +1,85 @@
+"""Qwen3-VL: any resolution, three-axis rotary positions, and features added again after the first layers."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from transformers import Qwen2VLImageProcessorPil, vision_utils
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+from conf.errors import UserError
+from data.conversation import Picture
+from models.vision.adapter import VisionAdapter, put_features
+
+
+class Qwen3VLVision(VisionAdapter):
+    def __init__(self, config: Any, tokenizer: Any, folder: Path) -> None:
+        # The full processor needs torchvision, for video alone.
+        self.processor: Any = Qwen2VLImageProcessorPil.from_pretrained(folder)
+        self.tower = config.vision_config
+        self.image_token_id = config.image_token_id
+        self.patches_per_token = self.tower.spatial_merge_size**2
+        self.token_side = self.tower.patch_size * self.tower.spatial_merge_size
+        processor, tower = self.processor, self.tower
+        ours = (processor.patch_size, processor.temporal_patch_size, processor.merge_size, processor.do_resize)
+        if ours != (tower.patch_size, tower.temporal_patch_size, tower.spatial_merge_size, True):
+            raise UserError(
+                f"The image processor in {folder} must resize, and cut the patches that the model's vision_config "
+                "names. Set model.tokenizer_path to this model's own files."
+            )
+
+    def tokens(self, picture: Picture) -> list[int]:
+        rows, columns = self._grid(picture)
+        return [self.image_token_id] * (rows * columns)
+
+    def positions(self, length: int, pictures: Sequence[tuple[int, Picture]]) -> np.ndarray:
+        """Four rows: the plain position, from which stock code finds a sample's ends, then time, height and width."""
+        positions = np.tile(np.arange(length), (4, 1))
+        for start, picture in pictures:
+            rows, columns = self._grid(picture)
+            end = start + rows * columns
+            positions[1:, start:end] = positions[1, start] + np.indices((1, rows, columns)).reshape(3, -1)
+            positions[1:, end:] -= rows * columns - max(rows, columns)
+        return positions
+
+    def pixels(self, images: Sequence[Image.Image]) -> dict[str, Tensor]:
+        blank = [Image.new("RGB", (self.token_side, self.token_side))]
+        inputs = self.processor(list(images) or blank, do_resize=bool(images), return_tensors="pt")
+        grid, merge = inputs["image_grid_thw"], self.tower.spatial_merge_size
+        indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
+            grid, int(self.tower.num_position_embeddings**0.5), align_corners=True, spatial_merge_size=merge
+        )
+        return {
+            "hidden_states": inputs["pixel_values"],
+            "interp_indices": indices,
+            "interp_weights": weights,
+            "position_ids": vision_utils.get_vision_position_ids(grid, merge),
+            "grid_thw": grid,
+            "cu_seqlens": vision_utils.get_vision_cu_seqlens(grid),
+        }
+
+    def stock_inputs(self, images: Sequence[Image.Image], ids: Tensor) -> dict[str, Tensor]:
+        return {**self.processor(images, return_tensors="pt"), "mm_token_type_ids": (ids == self.image_token_id).int()}
+
+    def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Tensor) -> dict[str, Any]:
+        read_by_host = ("grid_thw", "cu_seqlens")
+        moved = {name: t.to(text.device, non_blocking=True) for name, t in pixels.items() if name not in read_by_host}
+        features = model.model.visual(**pixels | moved)
+        # The stock method indexes by a mask, which makes the host wait to learn the result's size.
+        model.model.language_model._deepstack_process = partial(put_features, add=True)
+        return {
+            "inputs_embeds": put_features(text, places, features.pooler_output),
+            "visual_pos_masks": places,
+            "deepstack_visual_embeds": features.deepstack_features,
+        }
+
+    def _grid(self, picture: Picture) -> tuple[int, int]:
+        size = self.processor.size
+        height, width = smart_resize(
+            picture.height, picture.width, self.token_side, size.shortest_edge, size.longest_edge
+        )
+        return height // self.token_side, width // self.token_side
