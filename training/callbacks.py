@@ -1,0 +1,27 @@
+"""The points at which something may watch the training loop. Every rank calls them."""
+
+from dataclasses import dataclass
+
+from data.feed import Step
+
+
+@dataclass(frozen=True)
+class Result:
+    number: int  # of the step, from 1
+    loss: float
+    grad_norm: float  # before clipping
+    lr: float
+
+
+class Callback:
+    def on_rows(self, step: Step) -> None:
+        """A step's rows have arrived. If all were dropped, no update follows."""
+
+    def on_gradients(self, step: Step, result: Result) -> None:
+        """The gradients are complete, and not yet clipped."""
+
+    def on_update(self, step: Step, result: Result) -> None:
+        """The weights have been updated."""
+
+    def on_end(self) -> None:
+        """Training has ended, perhaps by an error, so other ranks may be gone."""

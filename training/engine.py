@@ -1,0 +1,85 @@
+"""Runs a step's micro-batches through a stage, under any layout."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from data.batch import Batch
+from data.feed import Step
+from models.sharding import head_norm_parameters
+from models.stage import Score, Stage
+from ops.predictions import Predictions
+from ops.randomness import seed_everything
+from parallel.data_parallel import prepare_backward, release_gathered_weights
+from parallel.gradients import reduce_tied, reduce_tp_replicas, squared_norm_share
+from parallel.pipeline import run_pipeline
+from parallel.shards import local
+from training.tasks import Task
+
+
+@dataclass(frozen=True)
+class Engine:
+    stage: Stage
+    seed: int
+
+    def compute_gradients(self, task: Task, step: Step, number: int) -> tuple[float, float]:
+        """Leave the whole step's gradients on the weights, and return its loss and their norm on every rank."""
+        stage, mesh = self.stage, self.stage.mesh
+        divisor = task.divisor(step)
+        total = torch.zeros((), device=mesh.device)
+
+        def score(predictions: Predictions, batch: Batch) -> Tensor:
+            loss = task.loss(predictions, batch) / divisor
+            total.add_(loss.detach())
+            return loss
+
+        self._run(step.batches, score, number)
+        reduce_tp_replicas(stage.parameters(), head_norm_parameters(stage), mesh)
+        if stage.is_tied and mesh.is_first_stage != mesh.is_last_stage:
+            reduce_tied(stage.model.get_submodule(stage.head_name).weight, mesh)
+        shares = torch.stack([total * (mesh.tp_rank == 0), squared_norm_share(stage.own_parameters().values(), mesh)])
+        dist.all_reduce(shares)
+        loss, squared_norm = shares.tolist()  # the step's one wait for the device
+        return loss, math.sqrt(squared_norm)
+
+    @torch.no_grad()
+    def log_probs(self, batches: Sequence[Batch]) -> list[Tensor]:
+        """A forward-only pass without dropout. The last stage gets each micro-batch's labels' log-probabilities."""
+        results = []
+
+        def score(predictions: Predictions, _: Batch) -> Tensor:
+            results.append(predictions.log_probs())
+            return results[-1].sum()
+
+        self.stage.eval()
+        self._run(batches, score, number=0)
+        self.stage.train()
+        return results
+
+    @torch.no_grad()
+    def scale_gradients(self, factor: float) -> None:
+        torch._foreach_mul_(
+            [local(p.grad) for p in self.stage.parameters() if p.grad is not None] or [Tensor()], factor
+        )
+
+    def _run(self, batches: Sequence[Batch], score: Score, number: int) -> None:
+        stage, mesh = self.stage, self.stage.mesh
+        backward = torch.is_grad_enabled()
+        # TP ranks share a seed, because they must draw the same numbers wherever they replicate work.
+        stage.load_step(
+            batches, score, lambda index: seed_everything(self.seed, number, index, mesh.pp_rank, mesh.dp_rank)
+        )
+        if mesh.layout.pp > 1:
+            buffer = torch.empty(stage.buffer_tokens, stage.width, dtype=stage.dtype, device="meta")
+            run_pipeline(stage, len(batches), buffer, mesh, backward)
+        else:
+            for index in range(len(batches)):
+                prepare_backward(stage, mesh, is_last=index == len(batches) - 1)
+                loss = stage(index=index)
+                if loss.requires_grad:  # not so for text alone, where only a vision part trains
+                    loss.backward()
+        release_gathered_weights(stage)

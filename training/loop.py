@@ -1,0 +1,60 @@
+"""The one training loop."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from conf.errors import RunError
+from data.feed import Feed, Step
+from data.order import Cursor
+from training.callbacks import Callback, Result
+from training.engine import Engine
+from training.tasks import Task
+
+
+@dataclass(frozen=True)
+class Trainer:
+    engine: Engine
+    task: Task
+    feed: Feed
+    optimizer: torch.optim.Optimizer
+    schedule: Callable[[int], float]
+    steps: int
+    max_grad_norm: float | None
+
+    def train(self, callbacks: Sequence[Callback]) -> None:
+        number = 0
+        try:
+            for step in self.task.steps(self.feed, Cursor()):
+                for callback in callbacks:
+                    callback.on_rows(step)
+                if not step.batches:
+                    continue
+                number += 1
+                self._step(step, number, callbacks)
+                if number == self.steps:
+                    break
+        finally:
+            for callback in callbacks:
+                callback.on_end()
+
+    def _step(self, step: Step, number: int, callbacks: Sequence[Callback]) -> None:
+        loss, grad_norm = self.engine.compute_gradients(self.task, step, number)
+        if not math.isfinite(loss + grad_norm):
+            raise RunError(
+                f"Step {number} has loss {loss} and gradient norm {grad_norm}, so training stops before the update. "
+                "Lower optimizer.lr, or check the model's weights."
+            )
+        result = Result(number, loss, grad_norm, self.schedule(number))
+        for callback in callbacks:
+            callback.on_gradients(step, result)
+        if self.max_grad_norm is not None and grad_norm > self.max_grad_norm:
+            self.engine.scale_gradients(self.max_grad_norm / grad_norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = result.lr
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        for callback in callbacks:
+            callback.on_update(step, result)

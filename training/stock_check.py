@@ -1,0 +1,102 @@
+"""Compares a sharded run, step by step, with the stock model in one process."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from conf.errors import RunError
+from data.feed import Step
+from data.images import decode_picture
+from parallel.shards import gather
+from training.callbacks import Callback, Result
+from training.loop import Trainer
+
+TOLERANCE = 1e-4
+
+log = logging.getLogger("upslope")
+
+
+class StockCheck(Callback):
+    """The stock model sees each sample alone, unpacked, and works out its own masks and positions."""
+
+    def __init__(self, trainer: Trainer, stock: Any, pretrained: bool) -> None:
+        """`stock` is the whole model on rank 0, and None elsewhere."""
+        self.trainer, self.stage, self.stock, self.pretrained = trainer, trainer.engine.stage, stock, pretrained
+
+    def on_gradients(self, step: Step, result: Result) -> None:
+        parameters = self.stage.own_parameters()
+        weights = self._collect(dict(parameters))
+        gradients = self._collect({name: p.grad for name, p in parameters.items() if p.grad is not None})
+        log_probs = sum(float(part.sum()) for part in self.trainer.engine.log_probs(step.batches))
+        forward_only = -sum(self.stage.mesh.exchange(log_probs)) / self.stage.mesh.layout.tp / step.labels
+        if self.stock is None:
+            return
+        if result.number == 1 and self.pretrained:
+            self._require_equal(weights, self.stock, "after loading")
+        self.stock.load_state_dict(weights, strict=False)
+        loss = self._stock_backward(step)
+        expected = {name: p.grad for name, p in self.stock.named_parameters() if p.grad is not None}
+        norm = sum(float(gradient.double().square().sum()) for gradient in expected.values()) ** 0.5
+        errors = {
+            "the loss": abs(result.loss - loss) / loss,
+            "the forward-only loss": abs(forward_only - loss) / loss,
+            "the gradient norm": abs(result.grad_norm - norm) / (norm or 1),
+        } | _gradient_errors(gradients, expected)
+        worst = max(errors, key=lambda name: errors[name])
+        if not errors[worst] <= TOLERANCE:
+            raise RunError(
+                f"The rehearsal failed: at step {result.number}, {worst} differs from the stock model's by "
+                f"{errors[worst]:.1e}, and {TOLERANCE:.0e} is allowed. Do not start the real run with this config."
+            )
+        log.info(
+            f"  the loss, the norm and {len(expected)} gradients equal the stock model's within {errors[worst]:.1e}"
+        )
+
+    def check_export(self, folder: Path) -> None:
+        weights = self._collect(dict(self.stage.own_parameters()))
+        if self.stock is not None:
+            self._require_equal(weights, type(self.stock).from_pretrained(folder), "in the export")
+
+    def _require_equal(self, weights: dict[str, Tensor], model: Any, when: str) -> None:
+        for name, parameter in model.named_parameters():
+            if not torch.equal(weights[name], parameter):
+                raise RunError(f"The rehearsal failed: {when}, {name} differs from what stock transformers reads.")
+
+    def _collect(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Whole tensors from all stages, on rank 0."""
+        mesh = self.stage.mesh
+        whole = {name: gather(tensor) for name, tensor in tensors.items()}
+        parts: Any = [None] * mesh.layout.world_size if self.stock is not None else None
+        dist.gather_object(whole if mesh.dp_rank == mesh.tp_rank == 0 else {}, parts)
+        return {name: tensor for part in parts or () for name, tensor in part.items()}
+
+    def _stock_backward(self, step: Step) -> float:
+        self.stock.zero_grad()
+        total = 0.0
+        for sample in (sample for size in step.sizes for sample in self.trainer.feed.samples(size.row)):
+            ids, labels = torch.from_numpy(sample.ids)[None], torch.from_numpy(sample.labelled).nonzero()[:, 0]
+            images = [decode_picture(picture) for _, picture in sample.pictures]
+            inputs = self.stage.vision.stock_inputs(images, ids) if self.stage.vision and images else {}
+            logits = self.stock(input_ids=ids, logits_to_keep=labels - 1, use_cache=False, **inputs).logits[0]
+            loss = F.cross_entropy(logits, ids[0, labels], reduction="sum") / step.labels
+            if loss.requires_grad:
+                loss.backward()
+            total += loss.item()
+        return total
+
+
+def _gradient_errors(gradients: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
+    # Some gradients are zero in theory, a key bias's for one. Their rounding noise is no scale to measure by.
+    least_scale = TOLERANCE * max((float(gradient.abs().max()) for gradient in expected.values()), default=0.0)
+    return {
+        f"the gradient of {name}": float((gradients[name] - expected[name]).abs().max())
+        / max(float(expected[name].abs().max()), least_scale)
+        if name in gradients and name in expected
+        else float("inf")
+        for name in gradients | expected
+    }

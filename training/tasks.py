@@ -1,0 +1,41 @@
+"""What a run learns from its rows."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from torch import Tensor
+
+from data.batch import Batch
+from data.conversation import Conversation
+from data.feed import Feed, Step
+from data.order import Cursor
+from data.samples import Sample, SampleEncoder
+from ops.predictions import Predictions
+
+
+class Task(Protocol):
+    def samples(self, conversation: Conversation, encoder: SampleEncoder) -> list[Sample]:
+        """A row's sequences. Packing keeps them together, in this order."""
+
+    def steps(self, feed: Feed, start: Cursor) -> Iterator[Step]:
+        """Where the batches come from."""
+
+    def divisor(self, step: Step) -> float:
+        """What the sum of a whole step's losses is divided by."""
+
+    def loss(self, predictions: Predictions, batch: Batch) -> Tensor:
+        """One micro-batch's summed loss. A filler has no labels, and its loss must be zero."""
+
+
+class SupervisedFineTuning:
+    def samples(self, conversation: Conversation, encoder: SampleEncoder) -> list[Sample]:
+        return [encoder.encode(conversation)]
+
+    def steps(self, feed: Feed, start: Cursor) -> Iterator[Step]:
+        return feed.steps(start)
+
+    def divisor(self, step: Step) -> float:
+        return step.labels
+
+    def loss(self, predictions: Predictions, batch: Batch) -> Tensor:
+        return predictions.cross_entropy()
