@@ -1,0 +1,1 @@
+"""Where a run's ranks start. Launchers know no models."""

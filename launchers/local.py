@@ -1,0 +1,154 @@
+"""Starts a job's ranks on this machine, and stops them all when one fails or the user interrupts."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing import forkserver
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from conf.errors import RunError
+from conf.layout import Rank
+from conf.schema import DeviceType
+
+# How long the other ranks get to report, once one has failed. Their errors may be the cause or its echo.
+_REPORT_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class _Failure:
+    time: float
+    error: RunError
+
+
+class LocalLauncher:
+    def __init__(self) -> None:
+        self._context: Any = multiprocessing.get_context("spawn")
+        self._environment: Mapping[str, str] = {}
+
+    def prepare(self, device: DeviceType, environment: Mapping[str, str], libraries: Sequence[str]) -> None:
+        """Called while the job is still being planned, with the slow imports that its ranks will need."""
+        self._environment = environment
+        # A fork would share a device's driver state, and comes too late for variables that are read at import.
+        if device == "cpu" and not environment:
+            self._context = multiprocessing.get_context("forkserver")
+            self._context.set_forkserver_preload(list(libraries))
+            with _ignoring_interrupts():
+                forkserver.ensure_running()
+
+    def launch(self, work: Callable[[Any, Rank], None], job: Any, world_size: int) -> None:
+        """Run `work(job, rank)` in `world_size` processes, and raise the first cause of any failure."""
+        ranks: list[tuple[Any, Connection]] = []
+        with tempfile.TemporaryDirectory(prefix="upslope-") as folder, _terminating_as_interrupt():
+            rendezvous = f"file://{Path(folder) / 'rendezvous'}"
+            try:
+                with _added_environment(self._environment):
+                    for index in range(world_size):
+                        receiver, sender = self._context.Pipe(duplex=False)
+                        rank = Rank(index, index, world_size, world_size, rendezvous)
+                        process = self._context.Process(target=_run_rank, args=(work, job, rank, sender))
+                        process.start()
+                        ranks.append((process, receiver))
+                        sender.close()
+                _watch(ranks)
+            finally:
+                for process, _ in ranks:
+                    _kill(process)
+
+
+def _run_rank(work: Callable[[Any, Rank], None], job: Any, rank: Rank, reports: Connection) -> None:
+    # A group of its own keeps Ctrl-C away from the rank, and lets one signal end it with its data workers.
+    os.setpgrp()
+    threading.Thread(target=_die_with_launcher, daemon=True).start()
+    # All ranks are here, so nothing need listen on the network.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
+    try:
+        work(job, rank)
+    except Exception as error:
+        if not isinstance(error, RunError):
+            error = RunError(f"Rank {rank.index} failed, so all ranks were stopped.\n{traceback.format_exc().rstrip()}")
+        sys.stdout.flush()
+        reports.send(_Failure(time.monotonic(), error))
+        # Staying alive keeps this rank's connections open, so the others do not fail with errors of their own.
+        threading.Event().wait()
+
+
+def _die_with_launcher() -> None:
+    launcher = multiprocessing.parent_process()
+    assert launcher is not None
+    launcher.join()
+    os.killpg(0, signal.SIGKILL)
+
+
+def _watch(ranks: list[tuple[Any, Connection]]) -> None:
+    running = dict(enumerate(ranks))
+    failures: list[_Failure] = []
+    deadline = None
+    while running and (deadline is None or time.monotonic() < deadline):
+        wait([item for process, reports in running.values() for item in (process.sentinel, reports)], _REPORT_SECONDS)
+        for index, (process, reports) in list(running.items()):
+            with contextlib.suppress(EOFError):
+                if reports.poll():
+                    failures.append(reports.recv())
+                    del running[index]
+                    continue
+            if process.exitcode is not None:
+                del running[index]
+                if process.exitcode:
+                    failures.append(_Failure(0, RunError(_describe_death(index, process.exitcode))))
+        if failures and deadline is None:
+            deadline = time.monotonic() + _REPORT_SECONDS
+    if failures:
+        raise min(failures, key=lambda failure: failure.time).error
+
+
+def _describe_death(index: int, exit_code: int) -> str:
+    cause = f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with code {exit_code}"
+    advice = " The system sends that signal when it runs out of memory." if exit_code == -signal.SIGKILL else ""
+    return f"Rank {index} {cause}, so all ranks were stopped.{advice}"
+
+
+def _kill(process: Any) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()  # in case it has no group of its own yet
+    process.join()
+
+
+@contextlib.contextmanager
+def _added_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+@contextlib.contextmanager
+def _handling(number: int, handler: Any) -> Iterator[None]:
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
+def _ignoring_interrupts() -> contextlib.AbstractContextManager[None]:
+    """A child started meanwhile inherits this, and so prints no traceback of its own at Ctrl-C."""
+    return _handling(signal.SIGINT, signal.SIG_IGN)
+
+
+def _terminating_as_interrupt() -> contextlib.AbstractContextManager[None]:
+    return _handling(signal.SIGTERM, signal.default_int_handler)

@@ -1,0 +1,85 @@
+"""The checks of a config by itself. They are quick, and need no torch, device or weights."""
+
+import inspect
+
+from hydra.utils import get_object
+
+from conf.errors import UserError, unknown_key
+from conf.schema import Component, Settings
+from models.source import find_source
+from ops.registry import check_choices
+from planning.layout import Shape, check_model_split, make_layout
+
+_RESULTS = ("metrics.jsonl", "hf")
+# How many leading arguments Upslope itself passes to each group's target.
+_SUPPLIED_ARGUMENTS = {"cluster": 0, "task": 0, "optimizer": 1, "scheduler": 3}
+
+
+def check_settings(settings: Settings) -> None:
+    check_choices(settings.ops_implementation)
+    _check_combinations(settings)
+    source = find_source(settings.model, offline=True)
+    check_model_split(settings.parallel, Shape.of(source.config))
+    make_layout(settings, accelerators=0)
+    _check_parts(settings, has_tower=source.family.tower is not None)
+
+
+def check_output_dir(settings: Settings) -> None:
+    if any((settings.output_dir / name).exists() for name in _RESULTS):
+        raise UserError(f"output_dir={settings.output_dir} holds an earlier run. Choose another, or delete that one.")
+
+
+def check_component(settings: Settings, group: str) -> None:
+    """Import a group's `_target_` and hold its keys against its signature. This may import torch."""
+    component: Component = getattr(settings, group)
+    supplied = _SUPPLIED_ARGUMENTS[group]
+    signature = inspect.signature(import_target(group, component.target))
+    try:
+        signature.bind(*[None] * supplied, **component.arguments)
+    except TypeError as error:
+        names = ["_target_", *list(signature.parameters)[supplied:]]
+        for key in sorted(component.arguments.keys() - names):
+            mistake = unknown_key(f"{group}.{key}", [f"{group}.{name}" for name in names])
+            raise UserError(f"{mistake} {component.target} does not take it.") from None
+        raise UserError(f"{group}._target_={component.target} cannot be called: {error}.") from None
+
+
+def import_target(group: str, target: str) -> type:
+    try:
+        return get_object(target)
+    except (ImportError, ValueError) as error:
+        raise UserError(
+            f"{group}._target_={target} cannot be imported ({error.__cause__ or error}). "
+            "Check its spelling, and that its folder is on PYTHONPATH."
+        ) from None
+
+
+def _check_combinations(settings: Settings) -> None:
+    if settings.dry_run and settings.rehearse:
+        raise UserError("dry_run=true runs nothing, and rehearse=true runs a few steps. Choose one.")
+    if settings.stages not in (["train"], ["train", "export"]):
+        raise UserError("stages must be [train] or [train,export]: an export is of the weights just trained.")
+    if (settings.scheduler.min_lr or 0) > settings.optimizer.lr:
+        raise UserError(
+            f"scheduler.min_lr={settings.scheduler.min_lr} is above optimizer.lr={settings.optimizer.lr}. Lower it."
+        )
+    if (settings.scheduler.warmup_ratio or 0) + (settings.scheduler.decay_ratio or 0) > 1:
+        raise UserError("scheduler.warmup_ratio and scheduler.decay_ratio add up to more than 1. Lower one of them.")
+    data = settings.data
+    if data.path is None and (data.image_root or data.format != "auto"):
+        raise UserError("data.image_root and data.format describe your own file. Set data.path to it.")
+    if data.path and not data.path.is_file():
+        found = "is a folder" if data.path.is_dir() else "does not exist"
+        raise UserError(f"data.path: {data.path} {found}. Name a JSON or JSONL file.")
+    if data.image_root and not data.image_root.is_dir():
+        raise UserError(f"data.image_root: there is no folder {data.image_root}. Name the one that holds the images.")
+
+
+def _check_parts(settings: Settings, has_tower: bool) -> None:
+    frozen = set(settings.model.freeze)
+    if not has_tower and frozen - {"language"}:
+        raise UserError("model.freeze names a vision part, but this model reads only text. Set model.freeze=[].")
+    if frozen >= ({"vision", "projector", "language"} if has_tower else {"language"}):
+        raise UserError("model.freeze leaves nothing to train. Take a part out of it.")
+    if settings.train.recompute == "vision" and (not has_tower or "vision" in frozen):
+        raise UserError("train.recompute=vision needs a vision tower that trains. Set train.recompute=none or full.")

@@ -1,0 +1,96 @@
+"""A checked job: all that its ranks need to know, and its description for people and for plan.json."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from conf.schema import Recompute, Settings
+from data.store import RowStore
+from models.checkpoint_files import StoredWeights
+from models.source import Source
+from planning.costs import Flops
+from planning.hardware import Placement
+
+_MEMORY_COUNTS = "weights, gradients and optimizer state; activations come on top"
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    placement: Placement
+    source: Source
+    weights: StoredWeights | None  # None: random, or not looked for
+    store: RowStore
+    stage_layers: list[range]
+    recompute: Recompute
+    epochs: int | None
+    steps: int
+    parameters: int
+    trainable_parameters: int
+    flops: Flops
+    stage_memory_gib: list[float]
+    warnings: list[str]
+
+    @property
+    def processing_folders(self) -> list[Path]:
+        return [folder for folder in dict.fromkeys((self.source.folder, self.source.tokenizer_folder)) if folder]
+
+    @property
+    def needed_gib(self) -> float:
+        """The lower bound for one device or, where all ranks share one memory, for that."""
+        layout = self.placement.layout
+        if self.placement.memory_is_shared:
+            return sum(self.stage_memory_gib) * layout.world_size / layout.pp
+        return max(self.stage_memory_gib)
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.placement.memory_gib is None else self.needed_gib <= self.placement.memory_gib
+
+    def to_json(self) -> dict[str, Any]:
+        layout, model = self.placement.layout, self.settings.model
+        return {
+            "model": {"path": model.path, "revision": self.source.revision, "type": self.source.config["model_type"]},
+            "parameters": self.parameters,
+            "trainable_parameters": self.trainable_parameters,
+            "device": self.placement.device,
+            "precision": self.placement.precision,
+            "recompute": self.recompute,
+            "world_size": layout.world_size,
+            "layout": {axis: getattr(layout, axis) for axis in ("dp", "tp", "pp", "cp", "ep")},
+            "data_parallel": layout.data_parallel,
+            "stage_layers": [len(layers) for layers in self.stage_layers],
+            "ops": self.settings.ops_implementation.model_dump(),
+            "rows": self.store.rows,
+            "steps": self.steps,
+            "memory_gib": max(self.stage_memory_gib),
+            "memory_counts": _MEMORY_COUNTS,
+            "fits": self.fits,
+            "warnings": self.warnings,
+        }
+
+    def describe(self) -> str:
+        settings, layout, store = self.settings, self.placement.layout, self.store
+        name = settings.model.path or settings.model.name
+        start = "pretrained" if settings.model.pretrained else "random"
+        revision = f" at {self.source.revision[:12]}" if self.source.revision else ""
+        images = f", {store.images:,} images" if store.images else ""
+        root = f" under {store.image_root}" if store.image_root else ""
+        holder = "the host's" if self.placement.memory_is_shared else "a device's"
+        capacity = f" of {holder} {self.placement.memory_gib:.0f} GiB" if self.placement.memory_gib else ""
+        stages = " + ".join(str(len(layers)) for layers in self.stage_layers)
+        operators = [f"{key}: {choice}" for key, choice in settings.ops_implementation]
+        lines = {
+            "model": f"{name}{revision} ({self.source.config['model_type']}, {start})",
+            "parameters": f"{self.parameters:,}, of which {self.trainable_parameters:,} train",
+            "devices": f"{layout.world_size} x {self.placement.device}, {self.placement.precision}",
+            "recompute": self.recompute,
+            "layout": f"dp {layout.dp} ({layout.data_parallel}) x tp {layout.tp} x pp {layout.pp} ({stages} layers)",
+            "memory": f"at least {self.needed_gib:.2f} GiB{capacity} ({_MEMORY_COUNTS})",
+            "data": f"{store.name}: {store.rows:,} rows{images}{root}",
+            "steps": f"{self.steps:,} of {settings.train.global_batch_size} rows, up to {settings.data.max_length:,} "
+            f"tokens each, {'packed' if settings.data.packing else 'padded'}, lr {settings.optimizer.lr:g}",
+            "operators": ("\n" + " " * 14).join(operators),
+            "output": str(settings.output_dir),
+        }
+        return "\n".join(["Plan", *(f"  {topic:<12}{text}" for topic, text in lines.items())])

@@ -1,0 +1,57 @@
+"""Plans a job's twin: the same task, layout and data, shrunk to fit CPU ranks."""
+
+import shutil
+from pathlib import Path
+
+from models.builtin_tokenizer import write_builtin_tokenizer
+from models.export import copy_processing_files
+from models.processing import load_encoder
+from models.source import merge
+from models.twin import twin_config, write_twin
+from planning.hardware import place
+from planning.plan import Plan
+from planning.planner import make_plan
+
+_STEPS = 3
+_ROWS_A_STEP = 8
+_MAX_LENGTH = 2048
+
+
+def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
+    settings, layout, config = real.settings, real.placement.layout, real.source.config
+    folder = scratch / "twin"
+    tokenizer = real.source.tokenizer_folder
+    max_length = min(settings.data.max_length, _MAX_LENGTH)
+    if tokenizer is None:
+        tokenizer, max_length = scratch / "stand_in", _MAX_LENGTH
+        config = merge(config, write_builtin_tokenizer(tokenizer, config))
+    vocabulary = len(load_encoder(tokenizer, config, max_length)[0].chat.tokenizer)
+    write_twin(twin_config(config, vocabulary), settings.seed, folder)
+    copy_processing_files(tokenizer, folder)
+
+    output_dir = settings.output_dir / "rehearsal"
+    shutil.rmtree(output_dir, ignore_errors=True)
+    output_dir.mkdir()
+    twin = settings.changed(
+        model={"path": str(folder), "tokenizer_path": None, "revision": None, "config": {}},
+        hardware={"device": "cpu", "devices": None, "memory_gib": None, "peak_tflops": None, "env": {}},
+        parallel={"dp": min(layout.dp, 2), "tp": min(layout.tp, 2), "pp": min(layout.pp, 2)},
+        data={"max_length": max_length, "workers": min(settings.data.workers, 1)},
+        train={
+            "max_steps": min(real.steps, _STEPS),
+            "global_batch_size": _ROWS_A_STEP,
+            "micro_batch_size": min(settings.train.micro_batch_size, 2),
+            "precision": "fp32",
+        },
+        output_dir=output_dir,
+    )
+    return make_plan(twin, place(twin), scratch, real.store)
+
+
+def not_checked(real: Plan) -> str:
+    """What a rehearsal of this job cannot show."""
+    gaps = [f"the {real.placement.device} kernels and collectives"] if real.placement.device != "cpu" else []
+    gaps += ["bf16 rounding"] if real.placement.precision == "bf16" else []
+    gaps += ["the real tokenizer and chat template"] if real.source.tokenizer_folder is None else []
+    gaps += ["the real weights"] if real.settings.model.pretrained else []
+    return ", ".join([*gaps, "dropout", "and memory and speed at real sizes and lengths"])

@@ -1,0 +1,60 @@
+"""Upslope's one command: compose, plan, dispatch. See `python train.py --help`."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from conf.command_line import run_command_line
+from conf.schema import Settings
+from conf.settings import CONFIG_DIR, read_settings
+from launchers.local import LocalLauncher
+from planning.checks import check_component, check_output_dir, check_settings
+from planning.hardware import place
+
+_SLOW_IMPORTS = ("torch.distributed.pipelining", "transformers.modeling_utils", "transformers.processing_utils")
+
+
+@hydra.main(config_path=str(CONFIG_DIR), config_name="config", version_base="1.3")
+def compose_and_run(config: DictConfig) -> None:
+    output_dir = Path(HydraConfig.get().runtime.output_dir)
+    try:
+        run(read_settings(config).changed(output_dir=output_dir))
+    finally:
+        with contextlib.suppress(OSError):
+            output_dir.rmdir()  # only if a mistake left it empty
+
+
+def run(settings: Settings) -> None:
+    check_settings(settings)
+    check_output_dir(settings)
+    placement = place(settings)
+    check_component(settings, "cluster")
+    launcher = LocalLauncher() if settings.rehearse else settings.cluster.bind()()
+    if settings.rehearse:
+        launcher.prepare("cpu", {}, _SLOW_IMPORTS)
+    elif not settings.dry_run:
+        launcher.prepare(placement.device, settings.hardware.env, _SLOW_IMPORTS)
+
+    # These import torch, which a mistake in the config should not have to wait for.
+    from stages.plan import plan_job
+    from stages.rehearse import rehearse
+    from stages.train import train
+
+    with tempfile.TemporaryDirectory(prefix=".scratch-", dir=settings.output_dir) as scratch:
+        plan = plan_job(settings, placement, Path(scratch))
+        if settings.rehearse:
+            rehearse(plan, Path(scratch), launcher.launch)
+        elif not settings.dry_run:
+            launcher.launch(train, plan, placement.layout.world_size)
+
+
+def main() -> None:
+    run_command_line(compose_and_run)
+
+
+if __name__ == "__main__":
+    main()
