@@ -26,6 +26,14 @@ def shard_data_parallel(root: nn.Module, units: Iterable[nn.Module], mesh: Mesh,
         sharded.set_force_sum_reduction_for_comms(True)
 
 
+def gather_each_unit_once(root: nn.Module) -> None:
+    """FSDP2's mixed-precision accumulation fails on a unit that has never been gathered, as an idle tower has not."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.unshard()
+            module.reshard()
+
+
 def prepare_backward(root: nn.Module, mesh: Mesh, is_last: bool) -> None:
     """DDP reduces once a step. FSDP2 reduces every micro-batch, so that it never keeps whole gradients."""
     if isinstance(root, FSDPModule) and mesh.layout.dp > mesh.layout.dp_shard:

@@ -18,6 +18,7 @@ from models.sharding import shard_model
 from models.stage import Stage
 from models.vision.adapter import VisionAdapter
 from ops.device import DTYPES, measure_tflops, start_device
+from parallel.data_parallel import gather_each_unit_once
 from parallel.mesh import Mesh
 from planning.plan import Plan
 from stages.export import export
@@ -87,6 +88,7 @@ def _build_stage(plan: Plan, mesh: Mesh, vision: VisionAdapter | None) -> Stage:
         recompute=plan.recompute,
     )
     fill_model(stage.model, skeleton(), plan.weights, settings.seed)
+    gather_each_unit_once(stage)
     return stage
 
 
