@@ -1,0 +1,88 @@
+"""Ways to run Upslope from a test: as a command, or as real ranks with a function of the test's own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from hydra import compose, initialize_config_dir
+
+from conf.command_line import prepare_arguments
+from conf.settings import CONFIG_DIR, read_settings
+from launchers.local import LocalLauncher
+from parallel.shards import gather
+from planning.checks import check_settings
+from planning.hardware import place
+from planning.planner import make_plan
+from stages.train import build_trainer, joined, run_stages
+from training.callbacks import Callback
+
+ROOT = Path(__file__).parents[2]
+_PRELOADED = ["stages.rehearse", "tests.support.jobs", "tests.support.reference", "torch._dynamo"]
+
+
+def command(*arguments, cwd, env=None, **options):
+    """Run train.py offline, with an empty model cache."""
+    return subprocess.run(
+        [sys.executable, ROOT / "train.py", *map(str, arguments)],
+        cwd=cwd,
+        env=offline_environment(cwd) | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=600,
+        **options,
+    )
+
+
+def offline_environment(folder):
+    return os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "empty_cache")}
+
+
+def compose_settings(*overrides):
+    with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+        return read_settings(compose("config", prepare_arguments(list(overrides))))
+
+
+def plan_for(folder, *overrides):
+    settings = compose_settings("hardware=cpu", "data.workers=0", f"output_dir={folder}", *overrides)
+    folder.mkdir(parents=True, exist_ok=True)
+    check_settings(settings)
+    return make_plan(settings, place(settings), folder / "scratch")
+
+
+def on_ranks(work, plan):
+    """What `work(plan, mesh)` returns on each of the plan's ranks."""
+    launcher = LocalLauncher()
+    launcher.prepare(plan.placement.device, {}, _PRELOADED)
+    world_size = plan.placement.layout.world_size
+    launcher.launch(_save_result, (work, plan), world_size)
+    return [torch.load(plan.settings.output_dir / f"{rank}.pt", weights_only=False) for rank in range(world_size)]
+
+
+def _save_result(job, rank):
+    work, plan = job
+    with joined(plan, rank) as mesh:
+        torch.save(work(plan, mesh), plan.settings.output_dir / f"{rank.index}.pt")
+
+
+def read_metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+class _GradientRecorder(Callback):
+    def __init__(self, stage):
+        self.stage, self.steps = stage, []
+
+    def on_gradients(self, step, result):
+        parameters = self.stage.model.named_parameters()
+        self.steps.append({name: gather(p.grad).cpu().clone() for name, p in parameters if p.grad is not None})
+
+
+def train_and_record(plan, mesh):
+    """The whole run. Returns each step's whole gradients, for the weights of this rank's stage."""
+    trainer = build_trainer(plan, mesh)
+    recorder = _GradientRecorder(trainer.engine.stage)
+    run_stages(plan, trainer, [recorder])
+    return recorder.steps

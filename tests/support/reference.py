@@ -1,0 +1,89 @@
+"""Training with stock transformers and torch alone: one process, one unpacked sample at a time."""
+
+import functools
+import json
+
+import torch
+import transformers
+from PIL import Image
+
+from tests.support.corpus import MAX_LENGTH, ROWS_A_STEP
+from tests.support.tiny_models import load_stock
+
+# A large eps keeps Adam from blowing rounding noise up into whole steps.
+ADAMW = {"lr": 0.01, "betas": [0.9, 0.95], "eps": 0.001, "weight_decay": 0.1}
+
+
+class _NoVideo(transformers.Qwen3VLProcessor):
+    @classmethod
+    def get_attributes(cls):
+        return ["image_processor", "tokenizer"]
+
+
+def stock_processor(folder):
+    model_type = json.loads((folder / "config.json").read_text())["model_type"]
+    return (_NoVideo if model_type == "qwen3_vl" else transformers.AutoProcessor).from_pretrained(folder)
+
+
+def stock_samples(folder, data, max_length=MAX_LENGTH):
+    """Each row's model inputs, with labels from after each ChatML assistant header to its end-of-turn token."""
+    processor = stock_processor(folder)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    header = tokenizer.encode("<|im_start|>assistant\n")
+    samples = []
+    for line in data.read_text().splitlines():
+        messages = json.loads(line)["messages"]
+        images = [Image.open(data.parent / part["image"]) for part in messages[0]["content"] if "image" in part]
+        text = processor.apply_chat_template(messages, tokenize=False)
+        inputs = dict(processor(text=[text], return_tensors="pt", **({"images": images} if images else {})))
+        ids = inputs["input_ids"][0].tolist()
+        labels, inside = [], False
+        for index, token in enumerate(ids):
+            inside = inside or ids[max(index - len(header), 0) : index] == header
+            labels.append(token if inside else -100)
+            inside = inside and token != tokenizer.eos_token_id
+        inputs["labels"] = torch.tensor([labels])
+        samples.append({k: v if "pixel" in k or "grid" in k else v[:, :max_length] for k, v in inputs.items()})
+    return samples
+
+
+@functools.cache
+def train_stock(folder, data, frozen=()):
+    """Each step's loss, gradients and their norm, and the final weights."""
+    model = load_stock(folder).train()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not any(part in name for part in frozen))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [parameter for parameter in trained if parameter.ndim > 1]},
+        {"params": [parameter for parameter in trained if parameter.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, **ADAMW)
+    samples, steps = stock_samples(folder, data), []
+    for start in range(0, len(samples), ROWS_A_STEP):
+        rows = [sample for sample in samples[start : start + ROWS_A_STEP] if (sample["labels"] != -100).any()]
+        labels = sum(int((sample["labels"] != -100).sum()) for sample in rows)
+        loss = sum(model(**sample, num_items_in_batch=labels, use_cache=False).loss for sample in rows)
+        if loss.requires_grad:
+            loss.backward()
+        gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+        norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        tokens = sum(sample["input_ids"].numel() for sample in rows)
+        steps.append(
+            {"loss": loss.item(), "grad_norm": norm.item(), "gradients": gradients}
+            | {"tokens": tokens, "label_tokens": labels}
+        )
+        optimizer.step()
+        optimizer.zero_grad()
+    return steps, {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+
+def assert_tensors_match(actual, expected, tolerance=1e-4):
+    """Each tensor within `tolerance` of its own largest element."""
+    assert actual.keys() == expected.keys()
+    largest = max((tensor.abs().max() for tensor in expected.values()), default=0)
+    for name, tensor in expected.items():
+        # Softmax ignores a shift of all keys, so without rotary positions a key bias's gradient is rounding noise.
+        scale = largest if "vision_model" in name and name.endswith("k_proj.bias") else tensor.abs().max()
+        error = (actual[name] - tensor).abs().max() / scale
+        assert error <= tolerance, f"{name} is off by {error:.1e}"

@@ -1,0 +1,115 @@
+"""Tiny checkpoints of every family, written by stock transformers."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer
+
+from models.builtin_tokenizer import write_builtin_tokenizer
+
+# The vocabulary is odd, so that TP and FSDP2 cut it unevenly. The padding id is the end-of-turn token, as in SmolLM2.
+TEXT = {
+    "vocab_size": 351,
+    "hidden_size": 32,
+    "intermediate_size": 46,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "rope_theta": 1234.0,
+    "pad_token_id": 2,
+}
+QWEN3_VL = {
+    "model_type": "qwen3_vl",
+    "text_config": TEXT
+    | {"rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [4, 2, 2]}},
+    "vision_config": {
+        "depth": 2,
+        "hidden_size": 16,
+        "intermediate_size": 21,
+        "num_heads": 2,
+        "patch_size": 4,
+        "temporal_patch_size": 2,
+        "spatial_merge_size": 2,
+        "num_position_embeddings": 25,
+        "out_hidden_size": 32,
+        "deepstack_visual_indexes": [0, 1],
+    },
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+CONFIGS = {
+    "qwen3_vl": QWEN3_VL | {"tie_word_embeddings": False},
+    "qwen3_vl_tied": QWEN3_VL | {"tie_word_embeddings": True},
+    "qwen3": TEXT | {"model_type": "qwen3", "tie_word_embeddings": False},
+    "qwen2": TEXT | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 2},
+    "llama_tied": TEXT
+    | {"model_type": "llama", "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}
+    | {"rope_scaling": LLAMA3_ROPE},
+    "idefics3": {
+        "model_type": "idefics3",
+        "scale_factor": 2,
+        "tie_word_embeddings": False,
+        "text_config": TEXT | {"model_type": "llama", "vocab_size": 371},
+        "vision_config": {
+            "hidden_size": 16,
+            "intermediate_size": 21,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "image_size": 16,
+            "patch_size": 4,
+        },
+    },
+}
+
+
+def has_vision(name):
+    return "vision_config" in CONFIGS[name]
+
+
+def load_stock(folder, **options):
+    config = json.loads((folder / "config.json").read_text())
+    auto = transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
+    return auto.from_pretrained(folder, **{"dtype": torch.float32, "attn_implementation": "eager"} | options)
+
+
+def write_model(name, folder, changes=None):
+    config = CONFIGS[name] | (changes or {})
+    if name == "idefics3":
+        config |= _write_idefics3_processor(folder)
+    else:
+        config = write_builtin_tokenizer(folder, config) | config
+    parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
+    auto = transformers.AutoModelForImageTextToText if has_vision(name) else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    model = auto.from_config(parsed)
+    with torch.no_grad():
+        for parameter in model.parameters():  # biases of zero and norms of one would hide mistakes
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    generation = (folder / "generation_config.json").read_text()
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").write_text(generation)
+    (folder / "config.json").write_text(json.dumps(config))  # with the older rope keys that published models have
+    return folder
+
+
+def _write_idefics3_processor(folder):
+    write_builtin_tokenizer(folder, {})
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    tokenizer.add_special_tokens(["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>", *tiles])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = (folder / "chat_template.jinja").read_text()
+    transformers.Idefics3Processor(
+        transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16}),
+        transformers.AutoTokenizer.from_pretrained(folder),
+        image_seq_len=4,
+        chat_template=template.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>"),
+    ).save_pretrained(folder)
+    return {"image_token_id": tokenizer.token_to_id("<image>")}
