@@ -47,9 +47,11 @@ def export_model(
     if len(names) == 1:
         names = ["model.safetensors"]
 
+    # One buffer for all: the host's allocator does not always reuse freed ones, and would grow by the whole model.
+    buffer = torch.empty(max(p.numel() for p in stage.parameters()), dtype=stage.dtype, device=mesh.device)
     for name, tensors in zip(names[sum(map(len, by_stage[: mesh.pp_rank])) :], files, strict=False):
         with (partial / name).open("wb") if writes else nullcontext() as file:
-            _write_safetensors(file, tensors, stage.dtype)
+            _write_safetensors(file, tensors, buffer)
     mesh.exchange("written")
 
     if writes and mesh.is_first_stage:
@@ -93,10 +95,10 @@ def _split_into_files(tensors: dict[str, Tensor], dtype: torch.dtype) -> list[di
     return files
 
 
-def _write_safetensors(file: BinaryIO | None, tensors: dict[str, Tensor], dtype: torch.dtype) -> None:
+def _write_safetensors(file: BinaryIO | None, tensors: dict[str, Tensor], buffer: Tensor) -> None:
     """The safetensors library wants a whole file's tensors in memory at once, so this writes the format itself."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    offset = 0
+    offset, dtype = 0, buffer.dtype
     for name, tensor in tensors.items():
         end = offset + tensor.numel() * dtype.itemsize
         header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": list(tensor.shape), "data_offsets": [offset, end]}
@@ -106,7 +108,7 @@ def _write_safetensors(file: BinaryIO | None, tensors: dict[str, Tensor], dtype:
     if file:
         file.write(struct.pack("<Q", len(encoded)) + encoded)
     for tensor in tensors.values():
-        whole = gather(tensor, dtype)
+        whole = gather(tensor, buffer)
         if file:
             file.write(whole.cpu().flatten().view(torch.uint8).numpy().data)
 

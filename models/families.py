@@ -27,6 +27,11 @@ class Tower:
     tiny: Mapping[str, Any]  # the sizes in vision_config for a rehearsal's twin
     injections: str | None = None  # the list in vision_config with an entry for each decoder layer that gets features
 
+    @property
+    def roots(self) -> list[str]:
+        """The outermost modules of the tower and its projector."""
+        return [self.module, *(name for name in self.projector if not name.startswith(f"{self.module}."))]
+
 
 _ATTENTION = Block(("q_proj", "k_proj", "v_proj"), "o_proj")
 _MLP = Block(("gate_proj", "up_proj"), "down_proj")

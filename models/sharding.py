@@ -1,5 +1,6 @@
 """Turns a whole meta-device model into one rank's stage. The order of the steps matters, so it stands here once."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from models.stage import Stage, cut_to_stage
 from models.vision.adapter import VisionAdapter
 from ops.install import install_operators
 from ops.registry import implementation
-from parallel.data_parallel import shard_data_parallel
+from parallel.data_parallel import gather_once, shard_data_parallel
 from parallel.mesh import Mesh
 from parallel.recompute import recompute_in_backward
 from parallel.tensor import separate_dropout, shard_block, shard_vocabulary
@@ -27,8 +28,9 @@ def shard_model(
     operators: Operators,
     dtype: torch.dtype,
     recompute: Recompute,
+    fill: Callable[[nn.Module], None],
 ) -> Stage:
-    """The returned stage has storage on the device, but no values in it yet."""
+    """`fill` gives the model its values, once it is sharded and has storage."""
     install_operators(model, operators)
     head_name = cut_to_stage(model, family, layers, mesh.is_first_stage, mesh.is_last_stage)
     predictions = implementation(operators, "cross_entropy_loss_implementation")
@@ -46,15 +48,16 @@ def shard_model(
     for layer in {"none": [], "vision": tower_layers, "full": tower_layers + decoder_layers}[recompute]:
         recompute_in_backward(layer)
 
-    units = tower_layers + decoder_layers
-    if tower:
-        outside = [name for name in tower.projector if not name.startswith(f"{tower.module}.")]
-        units += [model.get_submodule(name) for name in (tower.module, *outside)]
+    vision_units = [model.get_submodule(name) for name in tower.roots] if tower else []
+    units = tower_layers + vision_units + decoder_layers
     # The loss reads the head's weight without calling its module, so the root must gather it.
     if mesh.is_first_stage and not (stage.is_tied and mesh.is_last_stage):
         units.append(decoder.embed_tokens)
     shard_data_parallel(stage, units, mesh, dtype)
-    return stage.to_empty(device=mesh.device)
+    fill(stage.to_empty(device=mesh.device).model)
+    for unit in vision_units:
+        gather_once(unit)
+    return stage
 
 
 def head_norm_parameters(stage: Stage) -> set[nn.Parameter]:

@@ -30,7 +30,7 @@ def cut_to_stage(model: Any, family: Family, layers: range, first: bool, last: b
             decoder.layers[index] = OtherStageLayer()
     removed = []
     if not first and family.tower:
-        removed += [*family.tower.projector, family.tower.module]
+        removed += family.tower.roots
     if not first and not (last and tied):
         removed.append(family.embedding)
     if tied or not last:

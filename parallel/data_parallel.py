@@ -26,9 +26,9 @@ def shard_data_parallel(root: nn.Module, units: Iterable[nn.Module], mesh: Mesh,
         sharded.set_force_sum_reduction_for_comms(True)
 
 
-def gather_each_unit_once(root: nn.Module) -> None:
+def gather_once(idle: nn.Module) -> None:
     """FSDP2's mixed-precision accumulation fails on a unit that has never been gathered, as an idle tower has not."""
-    for module in root.modules():
+    for module in idle.modules():
         if isinstance(module, FSDPModule):
             module.unshard()
             module.reshard()

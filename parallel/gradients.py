@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from parallel.mesh import Mesh
-from parallel.shards import copies, local
+from parallel.shards import local, shard_count
 
 _BUCKET_ELEMENTS = 2**25
 
@@ -52,7 +52,7 @@ def squared_norm_share(parameters: Iterable[nn.Parameter], mesh: Mesh) -> Tensor
         if parameter.grad is not None and local(parameter.grad).numel():
             # Row by row: one fp32 sum over a whole embedding loses digits.
             rows = torch.linalg.vector_norm(local(parameter.grad), dim=-1)
-            shares.append(rows.square().sum() / copies(parameter, stage_size))
+            shares.append(rows.square().sum() * (shard_count(parameter) / stage_size))
     return torch.stack(shares).sum()
 
 

@@ -1,5 +1,7 @@
 """The relation between a whole tensor and the part of it that one rank holds."""
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -18,45 +20,38 @@ def chunk_bounds(size: int, chunks: int, index: int) -> tuple[int, int]:
 
 def local_box(tensor: Tensor) -> tuple[slice, ...]:
     """The slices of the whole tensor that this rank holds."""
-    return _boxes(tensor)[0][0]
+    box = [slice(0, size) for size in tensor.shape]
+    for dim, group in _cuts(tensor):
+        edge = box[dim]
+        start, stop = chunk_bounds(edge.stop - edge.start, group.size(), group.rank())
+        box[dim] = slice(edge.start + start, edge.start + stop)
+    return tuple(box)
 
 
-def gather(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """The whole tensor, on every rank that holds a part of it."""
-    part = local(tensor).detach().to(dtype or tensor.dtype)
-    for box, outer, group in _boxes(tensor):
-        if group is None:
-            continue
-        # Shards may be uneven or empty. Adding them into zeros is exact and needs no padding.
-        whole = part.new_zeros([edge.stop - edge.start for edge in outer])
-        whole[tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))] = part
+@torch.no_grad()
+def gather(tensor: Tensor, buffer: Tensor | None = None) -> Tensor:
+    """The whole tensor, on every rank that holds a part of it. Given a flat `buffer`, in that and in its dtype."""
+    if buffer is None:
+        buffer = local(tensor).new_empty(tensor.numel())
+    # Shards may be uneven or empty. Adding them into zeros is exact and needs no padding.
+    whole = buffer[: tensor.numel()].view(tensor.shape).zero_()
+    whole[local_box(tensor)] = local(tensor)
+    for _, group in _cuts(tensor):
         dist.all_reduce(whole, group=group)
-        part = whole
-    return part
+    return whole
 
 
-def copies(tensor: Tensor, stage_size: int) -> int:
-    """How many of a pipeline stage's ranks hold the same part of the tensor as this one."""
-    for _, _, group in _boxes(tensor):
-        stage_size //= 1 if group is None else group.size()
-    return stage_size
+def shard_count(tensor: Tensor) -> int:
+    return math.prod(group.size() for _, group in _cuts(tensor))
 
 
-def _boxes(tensor: Tensor) -> list[tuple[tuple[slice, ...], tuple[slice, ...], dist.ProcessGroup | None]]:
-    """Each cut, last first: the box after it, the box before it, and the group that shares the latter."""
-    box = tuple(slice(0, size) for size in tensor.shape)
-    cuts: list[tuple[tuple[slice, ...], tuple[slice, ...], dist.ProcessGroup | None]] = [(box, box, None)]
+def _cuts(tensor: Tensor) -> list[tuple[int, dist.ProcessGroup]]:
+    """Each dimension that is cut, and over which ranks. TP, the innermost axis, cuts first."""
     if not isinstance(tensor, DTensor):
-        return cuts
+        return []
     mesh = tensor.device_mesh
-    # TP, the innermost axis, cuts first. FSDP then cuts each TP shard.
-    for axis in reversed(range(mesh.ndim)):
-        placement = tensor.placements[axis]
-        if placement.is_replicate() or mesh.size(axis) == 1:
-            continue
-        dim: int = placement.dim  # type: ignore[attr-defined]
-        outer, edge = box, box[dim]
-        start, stop = chunk_bounds(edge.stop - edge.start, mesh.size(axis), mesh.get_local_rank(axis))
-        box = (*box[:dim], slice(edge.start + start, edge.start + stop), *box[dim + 1 :])
-        cuts.insert(0, (box, outer, mesh.get_group(axis)))
-    return cuts
+    return [
+        (placement.dim, mesh.get_group(axis))  # type: ignore[attr-defined]
+        for axis, placement in reversed(list(enumerate(tensor.placements)))
+        if not placement.is_replicate() and mesh.size(axis) > 1
+    ]

@@ -18,7 +18,6 @@ from models.sharding import shard_model
 from models.stage import Stage
 from models.vision.adapter import VisionAdapter
 from ops.device import DTYPES, measure_tflops, start_device
-from parallel.data_parallel import gather_each_unit_once
 from parallel.mesh import Mesh
 from planning.plan import Plan
 from stages.export import export
@@ -77,7 +76,7 @@ def build_trainer(plan: Plan, mesh: Mesh) -> Trainer:
 def _build_stage(plan: Plan, mesh: Mesh, vision: VisionAdapter | None) -> Stage:
     settings = plan.settings
     skeleton = partial(build_skeleton, settings.model.target, plan.source.config, settings.model.freeze)
-    stage = shard_model(
+    return shard_model(
         skeleton(),
         plan.source.family,
         vision,
@@ -86,10 +85,8 @@ def _build_stage(plan: Plan, mesh: Mesh, vision: VisionAdapter | None) -> Stage:
         operators=settings.ops_implementation,
         dtype=DTYPES[plan.placement.precision],
         recompute=plan.recompute,
+        fill=partial(fill_model, skeleton=skeleton(), weights=plan.weights, seed=settings.seed),
     )
-    fill_model(stage.model, skeleton(), plan.weights, settings.seed)
-    gather_each_unit_once(stage)
-    return stage
 
 
 def _build_feed(plan: Plan, mesh: Mesh, task: Task, encoder: SampleEncoder) -> Feed:
