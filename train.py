@@ -6,9 +6,11 @@ from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from conf.command_line import run_command_line
+from conf.errors import RunError
 from conf.schema import Settings
 from conf.settings import CONFIG_DIR, read_settings
 from launchers.local import LocalLauncher
@@ -23,6 +25,10 @@ def compose_and_run(config: DictConfig) -> None:
     output_dir = Path(HydraConfig.get().runtime.output_dir)
     try:
         run(read_settings(config).changed(output_dir=output_dir))
+    except RunError as error:
+        if HydraConfig.get().mode is RunMode.RUN:
+            error.exit()
+        raise  # Hydra goes on with a sweep's other jobs, and raises this at the end
     finally:
         with contextlib.suppress(OSError):
             output_dir.rmdir()  # only if a mistake left it empty
