@@ -1,0 +1,80 @@
+import json
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from PIL import Image
+
+from data import feed as feed_module
+from data.batch import collate
+from data.feed import Feed, Reader
+from data.order import Cursor, Order
+from data.packing import Packer
+from models.processing import load_encoder
+from tests.support.jobs import plan_for
+from tests.support.reference import stock_samples
+from tests.support.tiny_models import load_stock
+
+
+def encoder_for(plan, max_length=2048):
+    return load_encoder(plan.source.tokenizer_folder, plan.source.config, max_length)[0]
+
+
+@pytest.mark.parametrize("first_stage", [True, False])
+def test_a_rank_of_64_works_on_at_most_twice_its_share(model_folder, tmp_path, monkeypatch, first_stage):
+    ranks, rows = 64, 256
+    Image.new("RGB", (16, 16)).save(tmp_path / "a.png")
+    data = [{"instruction": "1" * (row % 7), "output": "2" * (row % 5), "image": "a.png"} for row in range(rows)]
+    (tmp_path / "rows.json").write_text(json.dumps(data))
+    plan = plan_for(tmp_path, f"model.path={model_folder('qwen3_vl')}", f"data.path={tmp_path / 'rows.json'}")
+    encoder, order, work = encoder_for(plan), Order(rows, rows, 1, 0), Counter()
+
+    def encode(conversation):
+        work["tokenised"] += 1
+        return [encoder.encode(conversation)]
+
+    decode = feed_module.decode_picture
+    monkeypatch.setattr(feed_module, "decode_picture", lambda picture: work.update(["decoded"]) or decode(picture))
+    packer = Packer(ranks, 1, 1, 2048, True)
+    feeds = [
+        Feed(plan.store, encode, encoder.images, order, packer, Reader(rank, ranks, rank, first_stage, False), None, 0)
+        for rank in range(ranks)
+    ]
+    shares = [feed.measure(next(order.windows(Cursor())))[1] for feed in feeds]
+    labels = 0
+    for feed in feeds:
+        work.clear()
+        (step,) = replace(feed, exchange=lambda _: shares).steps(Cursor())
+        assert 0 < work["tokenised"] <= 2 * rows / ranks
+        assert work["decoded"] == (rows / ranks if first_stage else 0)
+        labels += sum(len(batch.targets) for batch in step.batches)
+    assert labels == step.labels == sum(row % 5 + 1 for row in range(rows))
+
+
+def test_rotary_positions_equal_the_stock_models(model_folder, corpus, tmp_path):
+    folder = model_folder("qwen3_vl")
+    plan = plan_for(tmp_path, f"model.path={folder}", f"data.path={corpus(True)}")
+    encoder, stock, rows = encoder_for(plan), load_stock(folder).model, (3, 0, 18)
+    batch = collate([encoder.encode(plan.store[row]) for row in rows], encoder.images, packed=True, pixels=None)
+    samples = stock_samples(folder, corpus(True), max_length=2048)
+    expected = torch.cat([stock.get_rope_index(**samples[row])[0] for row in rows], dim=-1)
+    assert torch.equal(batch.position_ids[1:], expected)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "idefics3"])
+def test_no_length_limit_cuts_through_a_picture(model_folder, tmp_path, name):
+    Image.new("RGB", (32, 16)).save(tmp_path / "a.png")
+    row = {"history": [["<image>1", "2"]], "instruction": "<image>3", "output": "4", "images": ["a.png"] * 2}
+    (tmp_path / "rows.json").write_text(json.dumps(row))
+    plan = plan_for(tmp_path, f"model.path={model_folder(name)}", f"data.path={tmp_path / 'rows.json'}")
+    encoder = encoder_for(plan)
+    whole = encoder.encode(plan.store[0])
+    outcomes = set()
+    for limit in range(2, len(whole.ids) + 1):
+        sample = replace(encoder, max_length=limit).encode(plan.store[0])
+        assert len(sample.ids) <= limit
+        assert sample.labelled.sum() == whole.labelled[:limit].sum()
+        assert sample.is_image.sum() == len(sample.pictures) * whole.is_image.sum() / 2
+        outcomes.add(len(sample.pictures))
+    assert outcomes == {0, 1, 2}

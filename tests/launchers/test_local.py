@@ -1,0 +1,92 @@
+"""However a job ends, every process ends, and the user reads one cause."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from conf.errors import RunError
+from launchers.local import LocalLauncher
+from tests.support.jobs import ROOT, offline_environment, on_ranks, plan_for
+
+
+def _fail_on_rank_2(plan, mesh):
+    if dist.get_rank() == 2:
+        raise ValueError("the first cause")
+    dist.all_reduce(torch.ones(1))
+
+
+def test_a_failing_rank_is_the_only_one_reported(model_folder, corpus, tmp_path):
+    plan = plan_for(tmp_path, f"model.path={model_folder('qwen3')}", f"data.path={corpus(False)}", "parallel=tp2pp2")
+    with pytest.raises(RunError, match=r"(?s)^Rank 2 failed.*ValueError: the first cause$"):
+        on_ranks(_fail_on_rank_2, plan)
+
+
+def test_the_shells_variables_beat_the_configs(tmp_path, monkeypatch):
+    monkeypatch.setenv("FROM_SHELL", "shell")
+    (tmp_path / "note_environment.py").write_text(
+        "import os\ndef note(path, rank): path.write_text(os.environ['FROM_SHELL'] + os.environ['FROM_CONFIG'])"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    launcher = LocalLauncher()
+    launcher.prepare("cpu", {"FROM_SHELL": "config", "FROM_CONFIG": "config"}, [])
+    launcher.launch(__import__("note_environment").note, tmp_path / "seen", 1)
+    assert (tmp_path / "seen").read_text() == "shellconfig"
+    assert "FROM_CONFIG" not in os.environ
+
+
+def _wait_until(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def _is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "message"),
+    [
+        ("ctrl_c", 130, "Interrupted.\n"),
+        ("rank_killed", 1, "Error: Rank 1 was killed by SIGKILL, so all ranks were stopped."),
+        ("launcher_killed", -signal.SIGKILL, ""),
+    ],
+)
+def test_endings(model_folder, corpus, tmp_path, ending, code, message):
+    options = [f"model.path={model_folder('qwen3')}", f"data.path={corpus(False)}", "parallel=pp2", "hardware=cpu"]
+    job = subprocess.Popen(
+        [sys.executable, ROOT / "train.py", *options, "train.max_steps=1000000", f"output_dir={tmp_path}"],
+        env=offline_environment(tmp_path),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # as a shell's foreground job has it
+    )
+    try:
+        _wait_until(lambda: (tmp_path / "metrics.jsonl").exists() or job.poll() is not None)
+        processes = psutil.Process(job.pid).children(recursive=True)
+        ranks = sorted(process.pid for process in processes if os.getpgid(process.pid) == process.pid)
+        assert len(ranks) == 2 < len(processes) - 2
+        if ending == "ctrl_c":
+            os.killpg(job.pid, signal.SIGINT)
+        else:
+            os.kill(ranks[1] if ending == "rank_killed" else job.pid, signal.SIGKILL)
+        errors = job.communicate(timeout=60)[1]
+    finally:
+        job.kill()
+    assert job.returncode == code
+    assert errors.startswith(message)
+    assert "Traceback" not in errors
+    _wait_until(lambda: not any(map(_is_running, processes)))

@@ -1,0 +1,120 @@
+import json
+import shutil
+
+import pytest
+from torch.utils.flop_counter import FlopCounterMode
+
+from conf.errors import UserError
+from conf.settings import CONFIG_DIR
+from data.samples import RowSize
+from ops.detection import Found
+from planning import hardware
+from planning.layout import Shape, split_layers
+from tests.support.jobs import compose_settings, plan_for
+from tests.support.reference import stock_samples
+from tests.support.tiny_models import load_stock
+
+# From the models' cards.
+PARAMETERS = {
+    "qwen3_vl_8b": 8_767_123_696,
+    "qwen3_vl_2b": 2_127_532_032,
+    "qwen2_5_7b": 7_615_616_512,
+    "qwen3_0_6b": 596_049_920,
+    "qwen3_8b": 8_190_735_360,
+    "llama3_1_8b": 8_030_261_248,
+    "llama3_1_70b": 70_553_706_496,
+}
+
+
+@pytest.fixture
+def plan(corpus, tmp_path):
+    return lambda *options: plan_for(tmp_path / "out", f"data.path={corpus(False)}", *options)
+
+
+@pytest.mark.parametrize("preset", [path.stem for path in (CONFIG_DIR / "model").iterdir() if path.stem != "demo"])
+def test_presets_plan_offline(plan, preset):
+    assert plan(f"model={preset}", "dry_run=true").parameters == PARAMETERS[preset]
+
+
+def test_the_checkpoint_beats_the_preset_and_model_config_beats_both(plan, model_folder):
+    job = plan("model=qwen3_8b", f"model.path={model_folder('qwen2')}", "model.config.rope_theta=5")
+    assert job.source.config == json.loads((model_folder("qwen2") / "config.json").read_text()) | {"rope_theta": 5}
+
+
+def test_the_demo_does_not_leak_into_a_real_run(plan, model_folder):
+    job = plan(f"model.path={model_folder('qwen3')}")
+    assert job.parameters == load_stock(model_folder("qwen3")).num_parameters()
+    assert (job.settings.optimizer.lr, job.settings.model.pretrained, job.steps) == (2e-5, True, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("model.config.num_hidden_layers=1", "Did you mean model.config.text_config.num_hidden_layers"),
+        ("model.config.text_config.hiden_size=8", "Did you mean model.config.text_config.hidden_size"),
+        ("model.config.text_config.hidden_size=big", "transformers refuses"),
+        ("model.config.text_config.vocab_size=100", "tokenizer has 335 tokens"),
+        ("+optimizer.beta=1", "Did you mean optimizer.betas"),
+        ("+task.beta=1", "Unknown key task.beta"),
+        ("scheduler._target_=nowhere.rate", "cannot be imported"),
+        ("model.freeze=[language]", "nothing would train"),
+        ("data.max_length=3", "leaves no answer in any of 19 rows"),
+        ("hardware.memory_gib=0.001", "needs at least"),
+        ("model=qwen3_8b model.path=/no/such/folder", "there is no folder"),
+    ],
+)
+def test_mistakes_that_need_the_model(plan, options, message):
+    with pytest.raises(UserError, match=message):
+        plan(*options.split())
+
+
+def test_a_model_without_a_chat_template_is_refused(plan, model_folder, tmp_path):
+    (shutil.copytree(model_folder("qwen3"), tmp_path / "base") / "chat_template.jinja").unlink()
+    with pytest.raises(UserError, match=r"chat template.*model.tokenizer_path"):
+        plan(f"model.path={tmp_path / 'base'}")
+
+
+def test_a_dry_run_goes_on_when_the_job_does_not_fit(plan):
+    job = plan("model=llama3_1_70b", "hardware=ascend", "dry_run=true")
+    assert job.to_json()["memory_gib"] == pytest.approx(16 * PARAMETERS["llama3_1_70b"] / 8 / 2**30)
+    assert job.fits is False
+    assert "needs at least" in job.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "found", "expected"),
+    [
+        ("parallel=tp2", Found("cuda", 8, 80), (4, "bf16")),
+        ("parallel=single", Found("cuda", 8, 80), (1, "bf16")),
+        ("hardware=ascend parallel=single", Found("npu", 8, 61), (1, "bf16")),
+        ("parallel=tp2", Found("cpu", 1, 24), (1, "fp32")),
+    ],
+)
+def test_data_parallelism_takes_the_accelerators_left_over(monkeypatch, options, found, expected):
+    monkeypatch.setattr(hardware, "detect", lambda _: found)
+    placement = hardware.place(compose_settings(*options.split()))
+    assert (placement.layout.dp, placement.precision) == expected
+
+
+def test_too_few_accelerators(monkeypatch):
+    monkeypatch.setattr(hardware, "detect", lambda _: Found("npu", 4, 61))
+    with pytest.raises(UserError, match=r"needs 8 devices.*hardware.devices=4"):
+        hardware.place(compose_settings("hardware=ascend"))
+
+
+@pytest.mark.parametrize(("layers", "first", "stages", "counts"), [(7, 1, 3, [3, 2, 2]), (6, 3, 4, [3, 1, 1, 1])])
+def test_layers_are_split_evenly(layers, first, stages, counts):
+    split = split_layers(Shape(layers, first, {}), stages)
+    assert [len(part) for part in split] == counts
+    assert [layer for part in split for layer in part] == list(range(layers))
+
+
+def test_flops_equal_torchs_count(plan, model_folder, corpus):
+    folder = model_folder("qwen3")
+    sample, stock = stock_samples(folder, corpus(False))[0], load_stock(folder)
+    with FlopCounterMode(display=False) as counter:
+        stock(**sample).loss.backward()
+    tokens, flops = sample["input_ids"].numel(), plan(f"model.path={folder}").flops
+    masked_half = flops.per_token_pair * tokens**2  # eager attention computes it, and it is of no use
+    counted = flops.count([RowSize(0, (tokens,), tokens, 0, tokens)]) + masked_half
+    assert counted == pytest.approx(counter.get_total_flops(), rel=1e-3)
