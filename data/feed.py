@@ -4,6 +4,7 @@ Each rank measures a share of a step's rows, and the sizes are exchanged. All ra
 in the same way, and each loads only the rows that it was dealt.
 """
 
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -103,7 +104,7 @@ class Feed:
             batch_size=None,
             sampler=cast(Any, items),
             num_workers=self.workers,
-            collate_fn=lambda result: result,
+            collate_fn=_ByValue if self.workers else lambda result: result,
             pin_memory=pin_memory,
             **ahead,
         )
@@ -122,3 +123,13 @@ class _Apply(Dataset[Any]):
             return self.function(item)
         except UserError as error:
             return error  # a loader would wrap a raised one in the worker's traceback
+
+
+@dataclass(frozen=True)
+class _ByValue:
+    """Arrives as its content. A loader would otherwise keep a file open for each tensor, and hang at the limit."""
+
+    content: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.dumps(self.content),)

@@ -2,6 +2,7 @@ import json
 from collections import Counter
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -12,7 +13,8 @@ from data.feed import Feed, Reader
 from data.order import Cursor, Order
 from data.packing import Packer
 from models.processing import load_encoder
-from tests.support.jobs import plan_for
+from stages.train import build_trainer
+from tests.support.jobs import on_ranks, plan_for
 from tests.support.reference import stock_samples
 from tests.support.tiny_models import load_stock
 
@@ -78,3 +80,18 @@ def test_no_length_limit_cuts_through_a_picture(model_folder, tmp_path, name):
         assert sample.is_image.sum() == len(sample.pictures) * whole.is_image.sum() / 2
         outcomes.add(len(sample.pictures))
     assert outcomes == {0, 1, 2}
+
+
+def _files_opened_by_a_step(plan, mesh):
+    steps = build_trainer(plan, mesh).feed.steps(Cursor())
+    before = psutil.Process().num_fds()
+    step = next(steps)
+    return len(step.batches), psutil.Process().num_fds() - before
+
+
+def test_workers_keep_no_file_open_for_a_tensor(model_folder, corpus, tmp_path):
+    options = ["data.packing=false", "data.workers=1", f"data.path={corpus(True)}"]
+    plan = plan_for(tmp_path, f"model.path={model_folder('qwen3_vl')}", *options)
+    ((batches, opened),) = on_ranks(_files_opened_by_a_step, plan)
+    assert batches == 16
+    assert opened < 2 * batches
