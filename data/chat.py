@@ -16,6 +16,8 @@ from conf.errors import UserError
 from data.conversation import MARK, Message, RowError
 
 _STAND_IN = f"{MARK}answer{MARK}"
+# Llama 3.2's template would write today's date, and tokens must not change at midnight. This is Llama 3.1's default.
+_TEMPLATE_DATE = "26 Jul 2024"
 
 
 class ChatTokenizer:
@@ -27,9 +29,13 @@ class ChatTokenizer:
         self._turn_end = re.compile(
             rf"\s*(?:{_any_of(token.content for token in added.values() if token.content.strip())})"
         )
+        turns = [("user", "a"), ("assistant", _STAND_IN), ("user", "b"), ("assistant", "c")]
+        plain = [{"role": role, "content": content} for role, content in turns]
         try:
-            turns = [("user", "a"), ("assistant", _STAND_IN), ("user", "b"), ("assistant", "c")]
-            probe = self._render([{"role": role, "content": content} for role, content in turns])
+            # Some vision templates read only lists of parts, and render a string as nothing.
+            self._needs_parts = False
+            self._needs_parts = _STAND_IN not in self._render(plain)
+            probe = self._render(plain)
         except RowError as error:
             raise UserError(f"Even for a plain chat, {error} Set model.tokenizer_path to another one.") from None
         match = self._turn_end.match(probe.partition(_STAND_IN)[2])
@@ -54,9 +60,20 @@ class ChatTokenizer:
         ids, labelled, _ = self._tokenize(text, covered)
         return ids, labelled
 
+    def shortens_an_answer(self, messages: list[Message]) -> bool:
+        """Whether the template leaves out more of an answer than white space."""
+        text = "".join(self._render(messages).split())
+        return any("".join(turn["content"].split()) not in text for turn in messages if turn["role"] == "assistant")
+
     def _render(self, messages: list[Message], prompt: bool = False) -> str:
+        if self._needs_parts:
+            messages = [message | {"content": _as_parts(message["content"])} for message in messages]
         try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt))
+            return str(
+                self.tokenizer.apply_chat_template(
+                    messages, tokenize=False, add_generation_prompt=prompt, date_string=_TEMPLATE_DATE
+                )
+            )
         except (TemplateError, TypeError) as error:
             raise RowError(f"the model's chat template fails: {error}.") from None
 
@@ -105,6 +122,10 @@ class ChatTokenizer:
             pieces.append((ids[first : control + 1], labelled[first : control + 1]))
             first = control + 1
         return np.concatenate([piece[0] for piece in pieces]), np.concatenate([piece[1] for piece in pieces])
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _any_of(spellings: Iterable[str]) -> str:

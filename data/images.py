@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 MAX_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 200
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+_END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
@@ -47,13 +48,15 @@ def is_relative_path(source: str) -> bool:
 
 
 def measure_picture(source: str, root: Path) -> Picture:
-    """Read a picture's header, and no pixels."""
+    """Read a picture's header and its last bytes. Pixels are decoded only where those look wrong."""
     if source.startswith(("http://", "https://")):
         raise RowError(f"image URLs are not fetched. Download {source[:200]} and give its path.")
     if not source.startswith("data:"):
         source = str(root / _as_path(source))
     with _open(source) as image:
         width, height = image.size[::-1] if _orientation(image) in _QUARTER_TURNS else image.size
+        if width * height <= MAX_PIXELS and _lacks_end_marker(image):
+            image.load()  # fails for a file that was cut short, and passes one that has a trailer
     if width * height > MAX_PIXELS or max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise RowError(
             f"{_name(source)} is {width} x {height}. The limits are {MAX_PIXELS:,} pixels and "
@@ -81,6 +84,12 @@ def _open(source: str) -> Iterator[Image.Image]:
         raise RowError(f"{source} does not exist. Set data.image_root to the folder that paths start from.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise RowError(f"{_name(source)} cannot be read as an image ({error}). Replace it.") from None
+
+
+def _lacks_end_marker(image: Any) -> bool:
+    marker = _END_MARKERS.get(image.format, b"")
+    image.fp.seek(-len(marker), io.SEEK_END)
+    return bool(image.fp.read() != marker)
 
 
 def _orientation(image: Image.Image) -> int:

@@ -84,3 +84,19 @@ def test_a_template_that_leaves_out_an_answer_is_refused(chat):
     last_three = "{% for m in messages[-3:] %}{{ m.content }}<|im_end|>{% endfor %}"
     with pytest.raises(RowError, match="leaves out turn 2"):
         chat(last_three).encode(messages([*CHAT, "Q", "A"]))
+
+
+def test_a_template_that_reads_only_lists_of_parts(chat):
+    parts = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}<|im_end|>{% endfor %}"
+    assert labelled_text(chat(parts), CHAT) == ["Hello<|im_end|>", "Hello\nagain<|im_end|>"]
+
+
+def test_reasoning_that_the_template_leaves_out_is_noticed(chat):
+    reasoned = "<think>R</think> A"
+    assert chat("qwen3").shortens_an_answer(messages(["Q", reasoned, "Q", "A"]))
+    assert not chat("qwen3").shortens_an_answer(messages(["Q", "A", "Q", reasoned]))
+
+
+def test_tokens_do_not_depend_on_the_day(chat):
+    dated = chat("llama3_2")
+    assert "Today Date: 26 Jul 2024" in dated.tokenizer.decode(dated.encode(messages(CHAT))[0])

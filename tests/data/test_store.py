@@ -2,6 +2,7 @@
 
 import base64
 import json
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import given
@@ -169,3 +170,13 @@ def test_size_limits(load, tmp_path):
     (tmp_path / "long.json").write_text('{"a": "' + "x" * (rows_module.MAX_ROW_CHARACTERS + 1))
     with pytest.raises(UserError, match="longer than the limit"):
         list(read_rows(tmp_path / "long.json"))
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_picture_that_was_cut_short_is_found_before_launch(load, tmp_path, name, whole):
+    path = tmp_path / "set" / name
+    Image.linear_gradient("L").save(path)
+    path.write_bytes(path.read_bytes() + b"a trailer" if whole else path.read_bytes()[:-100])
+    with nullcontext() if whole else pytest.raises(UserError, match="truncated"):
+        assert load(GOOD | {"image": name})[0].pictures[0][1:] == (256, 256)
