@@ -10,6 +10,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from conf.command_line import run_command_line
+from conf.environment import added_environment
 from conf.errors import RunError
 from conf.schema import Settings
 from conf.settings import CONFIG_DIR, read_settings
@@ -24,7 +25,9 @@ _SLOW_IMPORTS = ("torch.distributed.pipelining", "transformers.modeling_utils", 
 def compose_and_run(config: DictConfig) -> None:
     output_dir = Path(HydraConfig.get().runtime.output_dir)
     try:
-        run(read_settings(config).changed(output_dir=output_dir))
+        settings = read_settings(config).changed(output_dir=output_dir)
+        with added_environment(settings.hardware.env):
+            run(settings)
     except RunError as error:
         if HydraConfig.get().mode is RunMode.RUN:
             error.exit()

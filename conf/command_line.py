@@ -17,6 +17,7 @@ from conf.settings import is_secret, known_keys
 
 _TEXT_KEY = re.compile(r"(path|dir|root|revision)$|hardware\.env\.")
 _FREE_KEY = re.compile(r"(model\.config|hardware\.env)\.")
+_PATH_GROUPS = ("model", "data")
 _HYDRA_SYNTAX = re.compile(r"""null$|['"]|choice\(""")
 _INTERPOLATION = re.compile(r"\$\{[\w.:%-]+\}")
 
@@ -70,6 +71,12 @@ def _prepare_override(override: str, sweep: bool) -> str:
             f'"{override}" is not a key=value pair. Put a path with spaces in quotes: data.path="a b.json".'
         )
     name = key.lstrip("+")
+    if name == "model.name" or name.startswith("model.architecture"):
+        raise UserError(f"{name} belongs to a preset. Choose one with model=NAME, and change it with model.config.KEY.")
+    if name in _PATH_GROUPS and value == "null":
+        raise UserError(f"{name}=null is not valid. Choose an option that --help lists, or set {name}.path.")
+    if name in _PATH_GROUPS and re.search(r"[/.~]", value):
+        raise UserError(f"{name}= chooses a preset by name. Did you mean {name}.path={value}?")
     if _FREE_KEY.match(name):
         key = f"++{name}"
         variable = name.removeprefix("hardware.env.")

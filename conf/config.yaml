@@ -10,7 +10,6 @@ defaults:
   - data: demo
   - optimizer: adamw
   - scheduler: cosine
-  - optional experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -30,7 +29,7 @@ hardware:
   devices: null  # ranks a node; null: every accelerator, or on a CPU the least the layout needs
   memory_gib: null  # of one device; null: ask the device
   peak_tflops: null  # of one device, for MFU; null: measure a large matrix product
-  env: {}  # environment variables for the ranks; your shell's own values win
+  env: {}  # environment variables for the job; your shell's own values win
 
 parallel:
   tp: 1

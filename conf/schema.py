@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from hydra.utils import instantiate
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic_core import PydanticCustomError
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -40,6 +41,14 @@ class Component(Section):
 
     model_config = ConfigDict(extra="allow")
     target: str = Field(alias="_target_")
+
+    @field_validator("*")
+    @classmethod
+    def _refuse_null(cls, value: Any) -> Any:
+        """A typed key may be absent, since not every target takes it. No built-in target takes null."""
+        if value is None:
+            raise PydanticCustomError("null", "it needs a value")
+        return value
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -34,11 +34,9 @@ class _Failure:
 class LocalLauncher:
     def __init__(self) -> None:
         self._context: Any = multiprocessing.get_context("spawn")
-        self._environment: Mapping[str, str] = {}
 
     def prepare(self, device: DeviceType, environment: Mapping[str, str], libraries: Sequence[str]) -> None:
-        """Called while the job is still being planned, with the slow imports that its ranks will need."""
-        self._environment = environment
+        """Called while the job is still being planned, with `environment` in force and the ranks' slow imports."""
         # A fork would share a device's driver state, and comes too late for variables that are read at import.
         if device == "cpu" and not environment:
             self._context = multiprocessing.get_context("forkserver")
@@ -52,14 +50,13 @@ class LocalLauncher:
         with tempfile.TemporaryDirectory(prefix="upslope-") as folder, _terminating_as_interrupt():
             rendezvous = f"file://{Path(folder) / 'rendezvous'}"
             try:
-                with _added_environment(self._environment):
-                    for index in range(world_size):
-                        receiver, sender = self._context.Pipe(duplex=False)
-                        rank = Rank(index, index, world_size, world_size, rendezvous)
-                        process = self._context.Process(target=_run_rank, args=(work, job, rank, sender))
-                        process.start()
-                        ranks.append((process, receiver))
-                        sender.close()
+                for index in range(world_size):
+                    receiver, sender = self._context.Pipe(duplex=False)
+                    rank = Rank(index, index, world_size, world_size, rendezvous)
+                    process = self._context.Process(target=_run_rank, args=(work, job, rank, sender))
+                    process.start()
+                    ranks.append((process, receiver))
+                    sender.close()
                 _watch(ranks)
             finally:
                 for process, _ in ranks:
@@ -123,17 +120,6 @@ def _kill(process: Any) -> None:
         os.killpg(process.pid, signal.SIGKILL)
     process.kill()  # in case it has no group of its own yet
     process.join()
-
-
-@contextlib.contextmanager
-def _added_environment(variables: Mapping[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in variables.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from models.checkpoint_files import StoredWeights
+from models.source import Source
 from models.stage import Stage
 from parallel.shards import gather
 
@@ -28,13 +29,8 @@ _PROCESSING_FILES = (
 )
 
 
-def export_model(
-    stage: Stage, config: dict[str, Any], weights: StoredWeights | None, processing: list[Path], folder: Path
-) -> None:
-    """All ranks call this. `folder` appears only when whole, with the names that `weights` were stored under.
-
-    Tokenizer and processor files are copied from the `processing` folders. Of two with one name, the later wins.
-    """
+def export_model(stage: Stage, source: Source, weights: StoredWeights | None, folder: Path) -> None:
+    """All ranks call this. `folder` appears only when whole, with the names that `weights` were stored under."""
     mesh = stage.mesh
     writes = mesh.dp_rank == 0 and mesh.tp_rank == 0
     partial = folder.with_name(f"{folder.name}.partial")
@@ -62,16 +58,19 @@ def export_model(
                 "weight_map": weight_map,
             }
             _write_json(partial / "model.safetensors.index.json", index)
-        config = {"architectures": [type(stage.model).__name__]} | _with_dtype(config, stage.dtype)
+        config = {"architectures": [type(stage.model).__name__]} | _with_dtype(source.config, stage.dtype)
         _write_json(partial / "config.json", config)
-        for source in processing:
-            copy_processing_files(source, partial)
+        if source.folder:
+            # Nothing more: a template of the model's own could outrank the one that was trained on.
+            copy_processing_files(source.folder, partial, ("generation_config.json",))
+        assert source.tokenizer_folder is not None
+        copy_processing_files(source.tokenizer_folder, partial)
         partial.rename(folder)
     mesh.exchange("renamed")
 
 
-def copy_processing_files(source: Path, destination: Path) -> None:
-    for path in (path for pattern in _PROCESSING_FILES for path in source.glob(pattern) if path.is_file()):
+def copy_processing_files(source: Path, destination: Path, patterns: tuple[str, ...] = _PROCESSING_FILES) -> None:
+    for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
         shutil.copyfile(path, destination / path.name)
 
 

@@ -1,5 +1,6 @@
 """Resolves `model.path` to files on this machine, once, before any rank starts. Imports no torch."""
 
+import functools
 import json
 import re
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from conf.errors import UserError
 from conf.schema import Model
 from models.families import Family, family_of
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -21,6 +22,7 @@ class Source:
     folder: Path | None  # None: the config is a preset's
     tokenizer_folder: Path | None  # None: the built-in tokenizer stands in
     revision: str | None  # the commit, for a hub id
+    tokenizer_revision: str | None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -51,15 +53,19 @@ def find_source(model: Model, offline: bool) -> Source:
     if model.tokenizer_path is not None:
         tokenizer_folder = _locate("model.tokenizer_path", model.tokenizer_path, None, optional=False)
     config = _read_config(folder) if folder else model.architecture or {}
-    revision = folder.name if folder and not Path(model.path or "").expanduser().is_dir() else None
-    return Source(config, model.config, folder, tokenizer_folder, revision)
+    revisions = _commit(model.path, folder), _commit(model.tokenizer_path or model.path, tokenizer_folder)
+    return Source(config, model.config, folder, tokenizer_folder, *revisions)
 
 
 def fetch_weights(model: Model, source: Source) -> Source:
     """Download a hub model's weights, at the commit that its config came from."""
     if source.revision is None or model.path is None:
         return source
-    return replace(source, folder=_download("model.path", model.path, source.revision, ["model*.safetensors"]))
+    return replace(source, folder=_download("model.path", model.path, source.revision, ("model*.safetensors",)))
+
+
+def _commit(path: str | None, folder: Path | None) -> str | None:
+    return folder.name if path and folder and not Path(path).expanduser().is_dir() else None
 
 
 def _locate(key: str, path: str, revision: str | None, optional: bool) -> Path | None:
@@ -70,12 +76,9 @@ def _locate(key: str, path: str, revision: str | None, optional: bool) -> Path |
         return folder.absolute()
     if folder.exists():
         raise UserError(f"{key}: {path} is a file. Name the folder that holds config.json and the tokenizer.")
-    is_hub_id = _HUB_ID.fullmatch(path)
-    if optional:
-        return _cached(path, revision) if is_hub_id else None
-    if not is_hub_id:
+    if not _HUB_ID.fullmatch(path):
         raise UserError(f"{key}: there is no folder {path}, and it is not a hub id such as Qwen/Qwen3-8B.")
-    return _download(key, path, revision, _SMALL_FILES)
+    return _cached(path, revision) if optional else _download(key, path, revision, _SMALL_FILES)
 
 
 def _cached(hub_id: str, revision: str | None) -> Path | None:
@@ -85,11 +88,12 @@ def _cached(hub_id: str, revision: str | None) -> Path | None:
     return Path(str(files[0])).parent if all(isinstance(file, str) for file in files) else None
 
 
-def _download(key: str, hub_id: str, revision: str | None, patterns: list[str]) -> Path:
+@functools.cache  # a branch may move, and the checks, the plan and a sweep's jobs must see one commit
+def _download(key: str, hub_id: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=[*patterns], ignore_patterns=["*/*"]))
     except Exception as error:  # the hub client, its HTTP library and the disk each raise their own kinds
         raise UserError(
             f"{key}: {hub_id} is not a folder, and could not be downloaded ({str(error).strip().splitlines()[0]}). "

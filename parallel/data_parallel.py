@@ -35,7 +35,10 @@ def gather_once(idle: nn.Module) -> None:
 
 
 def prepare_backward(root: nn.Module, mesh: Mesh, is_last: bool) -> None:
-    """DDP reduces once a step. FSDP2 reduces every micro-batch, so that it never keeps whole gradients."""
+    """Without PP, DDP reduces once a step and FSDP2 every micro-batch, so that it keeps no whole gradients.
+
+    A pipeline's schedule takes this over, and reduces once a step in both modes.
+    """
     if isinstance(root, FSDPModule) and mesh.layout.dp > mesh.layout.dp_shard:
         root.set_requires_gradient_sync(is_last)
 

@@ -40,7 +40,7 @@ def check_component(settings: Settings, group: str) -> None:
         names = ["_target_", *list(signature.parameters)[supplied:]]
         for key in sorted(component.arguments.keys() - names):
             mistake = unknown_key(f"{group}.{key}", [f"{group}.{name}" for name in names])
-            raise UserError(f"{mistake} {component.target} does not take it.") from None
+            raise UserError(f"{mistake} {component.target} does not take it; ~{group}.{key} removes it.") from None
         raise UserError(f"{group}._target_={component.target} cannot be called: {error}.") from None
 
 

@@ -24,11 +24,19 @@ def state_gib(
             owners = {0, len(stages) - 1} if tied else {0}
         else:
             owners = {len(stages) - 1 if family.part_of(name) == "language" else 0}
-        width = 4 * (2 + moments) if parameter.requires_grad else 4 if precision == "fp32" else 2
-        shards = layout.dp_shard * (layout.tp if family.is_split_by_tp(name) else 1)
+        elements = parameter.numel() / (layout.tp if family.is_split_by_tp(name) else 1)
         for stage in owners:
-            totals[stage] += parameter.numel() * width / shards / GIB
+            totals[stage] += elements * _bytes_an_element(parameter.requires_grad, layout, precision, moments) / GIB
     return totals
+
+
+def _bytes_an_element(trains: bool, layout: Layout, precision: Precision, moments: int) -> float:
+    computed = 4 if precision == "fp32" else 2
+    kept, gradient = (4 * (1 + moments), 4) if trains else (computed, 0)
+    if layout.pp > 1 and layout.dp_shard > 1:
+        # A pipeline keeps a stage's weights gathered, and its gradients whole, until the step's end.
+        return kept / layout.dp_shard + computed + gradient
+    return (kept + gradient) / layout.dp_shard
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,13 @@ class Shape:
         for key in (*_SPLIT_BY_TP, "num_hidden_layers"):
             if text[key] < 1:
                 raise UserError(f"The model's {key} is {text[key]}, but it must be at least 1. Check model.config.")
+        if text["num_attention_heads"] % text["num_key_value_heads"]:
+            raise UserError("The model's num_key_value_heads must divide its num_attention_heads. Check model.config.")
+        if (width := config.get("vision_config", {}).get("out_hidden_size")) and width != text["hidden_size"]:
+            raise UserError(
+                f"The tower's features are {width} wide, but the decoder is {text['hidden_size']}. "
+                f"Set model.config.vision_config.out_hidden_size={text['hidden_size']}."
+            )
         first = len(config["vision_config"][injections]) if injections else 0
         layers = text["num_hidden_layers"]
         return cls(layers, min(max(first, 1), layers), {what: text[key] for key, what in _SPLIT_BY_TP.items()})

@@ -1,7 +1,6 @@
 """A checked job: all that its ranks need to know, and its description for people and for plan.json."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from conf.schema import Recompute, Settings
@@ -32,10 +31,6 @@ class Plan:
     warnings: list[str]
 
     @property
-    def processing_folders(self) -> list[Path]:
-        return [folder for folder in dict.fromkeys((self.source.folder, self.source.tokenizer_folder)) if folder]
-
-    @property
     def needed_gib(self) -> float:
         """The lower bound for one device or, where all ranks share one memory, for that."""
         layout = self.placement.layout
@@ -51,6 +46,7 @@ class Plan:
         layout, model = self.placement.layout, self.settings.model
         return {
             "model": {"path": model.path, "revision": self.source.revision, "type": self.source.config["model_type"]},
+            "tokenizer": {"path": model.tokenizer_path or model.path, "revision": self.source.tokenizer_revision},
             "parameters": self.parameters,
             "trainable_parameters": self.trainable_parameters,
             "device": self.placement.device,

@@ -5,17 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from conf.environment import overruled_variables
 from conf.errors import UserError
 from conf.schema import Settings
 from data.demo import demo_rows
 from data.rows import read_rows
-from data.samples import RowSize, SampleEncoder
 from data.store import RowStore, store_rows
-from models.building import build_skeleton, check_overrides
+from models.building import build_skeleton
 from models.builtin_tokenizer import write_builtin_tokenizer
 from models.checkpoint_files import has_weights, list_tensors, match_weights, tied_copies_differ
+from models.overrides import check_overrides
 from models.processing import load_encoder
 from models.source import Source, fetch_weights, find_source, merge
 from planning.checks import check_component, import_target
@@ -23,8 +22,7 @@ from planning.costs import Flops, state_gib
 from planning.hardware import Placement
 from planning.layout import Shape, check_model_split, split_layers
 from planning.plan import Plan
-
-_TRIAL_ROWS = 200
+from planning.trial import try_rows
 
 
 def make_plan(settings: Settings, placement: Placement, scratch: Path, store: RowStore | None = None) -> Plan:
@@ -73,10 +71,18 @@ def _count(settings: Settings, placement: Placement, source: Source, store: RowS
     warnings = _check_length(settings.data.max_length, model.config.get_text_config())
     if settings.model.path and source.folder is None:
         warnings.append(f"{settings.model.path} is not on this machine, so the plan uses the preset's architecture.")
+    if source.family.tower and not store.images and not {"vision", "projector"} <= set(frozen):
+        warnings.append(
+            "The data has no images, so the vision parts learn nothing. model.freeze=[vision,projector] saves memory."
+        )
+    warnings += [
+        f"hardware.env.{name} is not used, because your shell sets {name} to something else."
+        for name in overruled_variables(settings.hardware.env)
+    ]
     vision = None
     if source.tokenizer_folder:
         encoder, vision = load_encoder(source.tokenizer_folder, source.config, settings.data.max_length)
-        warnings += _try_rows(settings.task.bind()(), encoder, store)
+        warnings += try_rows(settings.task.bind()(), encoder, store)
 
     epochs = train.epochs or (None if train.max_steps else 1)
     epoch_steps = math.ceil(store.rows / train.global_batch_size)
@@ -127,24 +133,3 @@ def _check_length(max_length: int, text_config: Any) -> list[str]:
         if max_length > limit:
             raise UserError(f"This model's {rope['rope_type']} rotary scaling needs data.max_length={limit} or less.")
     return [f"data.max_length={max_length} is past the model's {limit:,} positions."] if max_length > limit else []
-
-
-def _try_rows(task: Any, encoder: SampleEncoder, store: RowStore) -> list[str]:
-    """Encode rows from all over the file, and one of each order of roles."""
-    spread = np.linspace(0, store.rows - 1, min(store.rows, _TRIAL_ROWS)).round().astype(int).tolist()
-    sizes = []
-    for row in sorted({*spread, *store.shapes.values()}):
-        with store.blame(row):
-            sizes.append(RowSize.of(row, task.samples(store[row], encoder)))
-    dropped = sum(not size.labels for size in sizes)
-    cut = sum(bool(size.labels) and size.tokens < size.uncut_tokens for size in sizes)
-    advice = f"The longest has {max(size.uncut_tokens for size in sizes):,} tokens."
-    if dropped == len(sizes):
-        raise UserError(
-            f"{store.name}: data.max_length={encoder.max_length} leaves no answer in any of {dropped} rows tried. "
-            f"{advice} Raise data.max_length."
-        )
-    warning = (
-        f"Of {len(sizes)} rows tried, data.max_length={encoder.max_length} cuts {cut} and drops {dropped}. {advice}"
-    )
-    return [warning] if cut or dropped else []

@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+from data.samples import SampleEncoder
+from data.store import RowStore
 from models.builtin_tokenizer import write_builtin_tokenizer
 from models.export import copy_processing_files
 from models.processing import load_encoder
@@ -11,22 +13,26 @@ from models.twin import twin_config, write_twin
 from planning.hardware import place
 from planning.plan import Plan
 from planning.planner import make_plan
+from planning.trial import trial_rows
 
 _STEPS = 3
 _ROWS_A_STEP = 8
-_MAX_LENGTH = 2048
+_USUAL_LENGTH = 2048
+_LEAST_ANSWER = 64
+_BYTES_A_TOKEN = 4  # the stand-in tokenizer spells text out
 
 
 def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
     settings, layout, config = real.settings, real.placement.layout, real.source.config
     folder = scratch / "twin"
     tokenizer = real.source.tokenizer_folder
-    max_length = min(settings.data.max_length, _MAX_LENGTH)
+    limit = settings.data.max_length
     if tokenizer is None:
-        tokenizer, max_length = scratch / "stand_in", _MAX_LENGTH
+        tokenizer, limit = scratch / "stand_in", limit * _BYTES_A_TOKEN
         config = merge(config, write_builtin_tokenizer(tokenizer, config))
-    vocabulary = len(load_encoder(tokenizer, config, max_length)[0].chat.tokenizer)
-    write_twin(twin_config(config, vocabulary), settings.seed, folder)
+    encoder, _ = load_encoder(tokenizer, config, limit)
+    max_length = min(limit, max(_USUAL_LENGTH, _longest_prompt(encoder, real.store) + _LEAST_ANSWER))
+    write_twin(twin_config(config, len(encoder.chat.tokenizer)), settings.seed, folder)
     copy_processing_files(tokenizer, folder)
 
     output_dir = settings.output_dir / "rehearsal"
@@ -46,6 +52,16 @@ def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
         output_dir=output_dir,
     )
     return make_plan(twin, place(twin), scratch, real.store)
+
+
+def _longest_prompt(encoder: SampleEncoder, store: RowStore) -> int:
+    """A shorter limit would drop rows that the real run keeps, perhaps all those with images."""
+    longest = 0
+    for row in trial_rows(store):
+        with store.blame(row):
+            labelled = encoder.encode(store[row]).labelled
+        longest = max(longest, int(labelled.argmax()) if len(labelled) else 0)
+    return longest
 
 
 def not_checked(real: Plan) -> str:

@@ -11,6 +11,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from conf.command_line import explain_hydra_error
+from conf.environment import added_environment
 from conf.errors import UserError
 from conf.settings import read_settings
 from planning.checks import check_settings
@@ -28,7 +29,9 @@ class CheckSweep(Callback):
                 composed = compose(config_name, job)
                 # Hydra's own values, such as the job's number, do not exist yet.
                 if "${hydra:" not in OmegaConf.to_yaml(composed):
-                    check_settings(read_settings(composed))
+                    settings = read_settings(composed)
+                    with added_environment(settings.hardware.env):
+                        check_settings(settings)
             except (UserError, CompactHydraException) as error:
                 mistake = error if isinstance(error, UserError) else explain_hydra_error(error)
                 # Hydra would turn a callback's exception into a warning.

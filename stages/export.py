@@ -13,7 +13,7 @@ log = logging.getLogger("upslope")
 def export(plan: Plan, stage: Stage) -> None:
     folder = plan.settings.output_dir / "hf"
     try:
-        export_model(stage, plan.source.config, plan.weights, plan.processing_folders, folder)
+        export_model(stage, plan.source, plan.weights, folder)
     except OSError as error:
         raise RunError(f"The export to {folder} failed: {error}") from None
     log.info(f"Exported the model to {folder}")

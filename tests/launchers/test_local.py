@@ -12,8 +12,7 @@ import torch
 import torch.distributed as dist
 
 from conf.errors import RunError
-from launchers.local import LocalLauncher
-from tests.support.jobs import ROOT, offline_environment, on_ranks, plan_for
+from tests.support.jobs import ROOT, command, offline_environment, on_ranks, plan_for, read_metrics
 
 
 def _fail_on_rank_2(plan, mesh):
@@ -28,17 +27,16 @@ def test_a_failing_rank_is_the_only_one_reported(model_folder, corpus, tmp_path)
         on_ranks(_fail_on_rank_2, plan)
 
 
-def test_the_shells_variables_beat_the_configs(tmp_path, monkeypatch):
-    monkeypatch.setenv("FROM_SHELL", "shell")
-    (tmp_path / "note_environment.py").write_text(
-        "import os\ndef note(path, rank): path.write_text(os.environ['FROM_SHELL'] + os.environ['FROM_CONFIG'])"
+def test_the_shells_variables_beat_the_configs(tmp_path):
+    (tmp_path / "noting.py").write_text(
+        "import os\ndef rate(*_, **__): return float(os.environ['FROM_SHELL'] + os.environ['FROM_CONFIG'])"
     )
-    monkeypatch.syspath_prepend(tmp_path)
-    launcher = LocalLauncher()
-    launcher.prepare("cpu", {"FROM_SHELL": "config", "FROM_CONFIG": "config"}, [])
-    launcher.launch(__import__("note_environment").note, tmp_path / "seen", 1)
-    assert (tmp_path / "seen").read_text() == "shellconfig"
-    assert "FROM_CONFIG" not in os.environ
+    options = ["scheduler._target_=noting.rate", "hardware.env.FROM_SHELL=9", "hardware.env.FROM_CONFIG=25"]
+    shell = {"FROM_SHELL": "0.", "PYTHONPATH": str(tmp_path)}
+    result = command(*options, "train.max_steps=1", "hardware=cpu", "output_dir=run", cwd=tmp_path, env=shell)
+    assert result.returncode == 0, result.stderr
+    assert read_metrics(tmp_path / "run")[0]["lr"] == 0.25
+    assert "hardware.env.FROM_SHELL is not used" in result.stdout
 
 
 def _wait_until(condition):

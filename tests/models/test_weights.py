@@ -116,3 +116,14 @@ def test_a_truncated_checkpoint_is_refused(model_folder, plan, tmp_path):
     file.write_bytes(file.read_bytes()[:-10])
     with pytest.raises(UserError, match="missing or damaged"):
         plan(file.parent)
+
+
+def test_the_export_has_the_template_that_was_trained_on(model_folder, plan, tmp_path):
+    other = shutil.copytree(model_folder("qwen3"), tmp_path / "tokenizer")
+    template = "new" + (other / "chat_template.jinja").read_text()
+    (other / "chat_template.jinja").unlink()
+    settings = json.loads((other / "tokenizer_config.json").read_text()) | {"chat_template": template}
+    (other / "tokenizer_config.json").write_text(json.dumps(settings))
+    job = plan(model_folder("qwen3"), f"model.tokenizer_path={other}")
+    on_ranks(load_and_export, job)
+    assert stock_processor(job.settings.output_dir / "hf").chat_template == template

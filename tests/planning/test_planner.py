@@ -10,6 +10,7 @@ from data.samples import RowSize
 from ops.detection import Found
 from planning import hardware
 from planning.layout import Shape, split_layers
+from planning.rehearsal import plan_rehearsal
 from tests.support.jobs import compose_settings, plan_for
 from tests.support.reference import stock_samples
 from tests.support.tiny_models import load_stock
@@ -52,7 +53,7 @@ def test_the_demo_does_not_leak_into_a_real_run(plan, model_folder):
     [
         ("model.config.num_hidden_layers=1", "Did you mean model.config.text_config.num_hidden_layers"),
         ("model.config.text_config.hiden_size=8", "Did you mean model.config.text_config.hidden_size"),
-        ("model.config.text_config.hidden_size=big", "transformers refuses"),
+        ("model.config.text_config.head_dim=big", "transformers refuses"),
         ("model.config.text_config.vocab_size=100", "tokenizer has 335 tokens"),
         ("+optimizer.beta=1", "Did you mean optimizer.betas"),
         ("+task.beta=1", "Unknown key task.beta"),
@@ -60,7 +61,11 @@ def test_the_demo_does_not_leak_into_a_real_run(plan, model_folder):
         ("model.freeze=[language]", "nothing would train"),
         ("data.max_length=3", "leaves no answer in any of 19 rows"),
         ("hardware.memory_gib=0.001", "needs at least"),
-        ("model=qwen3_8b model.path=/no/such/folder", "there is no folder"),
+        ("model.config.dtype=bfloat16", "Set train.precision"),
+        ("model.config.text_config.rope_scaling.facter=2", "Did you mean model.config.text_config.rope_scaling.factor"),
+        ("model.config.text_config.rope_parameters.rope_theta=5", "would have no effect"),
+        ("model.config.text_config.rope_scaling.type=linear", "would have no effect"),
+        ("model.config.text_config.hidden_act=nothing", "cannot build the model"),
     ],
 )
 def test_mistakes_that_need_the_model(plan, options, message):
@@ -118,3 +123,14 @@ def test_flops_equal_torchs_count(plan, model_folder, corpus):
     masked_half = flops.per_token_pair * tokens**2  # eager attention computes it, and it is of no use
     counted = flops.count([RowSize(0, (tokens,), tokens, 0, tokens)]) + masked_half
     assert counted == pytest.approx(counter.get_total_flops(), rel=1e-3)
+
+
+def test_a_tower_that_sees_no_image_is_pointed_out(plan):
+    assert "the vision parts learn nothing" in plan().warnings[0]
+
+
+def test_a_rehearsal_keeps_the_answers_of_long_prompts(model_folder, tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps({"instruction": "1" * 3000, "output": "2" * 3000}))
+    options = [f"model.path={model_folder('qwen3')}", f"data.path={tmp_path}/rows.json", "data.max_length=8192"]
+    twin = plan_rehearsal(plan_for(tmp_path, *options, "rehearse=true"), tmp_path / "scratch")
+    assert 3064 < twin.settings.data.max_length < 3100
