@@ -86,11 +86,16 @@ class ChatTokenizer:
         content = messages[turn]["content"]
         for written in (content, content.lstrip("\n"), content.strip()):
             if len(before) + len(written) == end and text.endswith(written, 0, end):
-                return len(before), end
+                return self._start_of_spaces(messages[:turn], before), end
         # The template rewrote the answer, as Qwen3's does with reasoning. It starts where generation would.
         start = len(commonprefix([before, text[:end]]))  # noqa: RUF071 (text, not paths)
         prompt = self._render(messages[:turn], prompt=True) if turn else before
         return (min(start, len(prompt)) if text.startswith(prompt) else start), end
+
+    def _start_of_spaces(self, earlier: list[Message], before: str) -> int:
+        """A prompt that ends on "Assistant:" leaves the space to the model. Before a digit, that is a token."""
+        bare = before.rstrip(" ")
+        return len(bare if bare != before and earlier and self._render(earlier, prompt=True) == bare else before)
 
     def _defuse(self, content: Any) -> Any:
         """Break up the spelling of each control token in a user's text, so that it forges no turn."""

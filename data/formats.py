@@ -89,7 +89,7 @@ def _detect(row: Row) -> DataFormat:
         if row.get(column) is not None:
             return form
     raise RowError(
-        f"its keys are {list(row)[:12]}, but fine-tuning needs a conversation: "
+        f"it has values for {[key for key in row if row[key] is not None][:12]}, but fine-tuning needs a conversation: "
         '"instruction" and "output" (Alpaca), "conversations" (ShareGPT) or "messages" (OpenAI).'
     )
 

@@ -100,3 +100,9 @@ def test_reasoning_that_the_template_leaves_out_is_noticed(chat):
 def test_tokens_do_not_depend_on_the_day(chat):
     dated = chat("llama3_2")
     assert "Today Date: 26 Jul 2024" in dated.tokenizer.decode(dated.encode(messages(CHAT))[0])
+
+
+def test_a_space_that_the_model_must_generate_is_trained_on(chat):
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    assert labelled_text(chat(turns + "{{ 'assistant:' * add_generation_prompt }}"), ["Q", "6"]) == [" 6<|im_end|>"]
+    assert labelled_text(chat(turns + "{{ 'assistant: ' * add_generation_prompt }}"), ["Q", "6"]) == ["6<|im_end|>"]
