@@ -15,8 +15,9 @@ from conf.errors import RunError
 from conf.schema import Settings
 from conf.settings import CONFIG_DIR, read_settings
 from launchers.local import LocalLauncher
+from ops.npu.diagnosis import allow_torch_npu
 from planning.checks import check_component, check_output_dir, check_settings
-from planning.hardware import place
+from planning.hardware import Placement, place
 
 _SLOW_IMPORTS = ("torch.distributed.pipelining", "transformers.modeling_utils", "transformers.processing_utils")
 
@@ -25,7 +26,7 @@ _SLOW_IMPORTS = ("torch.distributed.pipelining", "transformers.modeling_utils", 
 def compose_and_run(config: DictConfig) -> None:
     output_dir = Path(HydraConfig.get().runtime.output_dir)
     try:
-        settings = read_settings(config).changed(output_dir=output_dir)
+        settings = read_settings(config, HydraConfig.get().overrides.task).changed(output_dir=output_dir)
         with added_environment(settings.hardware.env):
             run(settings)
     except RunError as error:
@@ -41,12 +42,18 @@ def run(settings: Settings) -> None:
     check_settings(settings)
     check_output_dir(settings)
     placement = place(settings)
+    with added_environment(placement.environment):
+        dispatch(settings, placement)
+
+
+def dispatch(settings: Settings, placement: Placement) -> None:
+    device = "cpu" if settings.rehearse or settings.dry_run else placement.device
+    allow_torch_npu(device == "npu")
     check_component(settings, "cluster")
     launcher = LocalLauncher() if settings.rehearse else settings.cluster.bind()()
-    if settings.rehearse:
-        launcher.prepare("cpu", {}, _SLOW_IMPORTS)
-    elif not settings.dry_run:
-        launcher.prepare(placement.device, settings.hardware.env, _SLOW_IMPORTS)
+    if not settings.dry_run:
+        libraries = ("torch_npu" if device == "npu" else "ops.npu.absent", *_SLOW_IMPORTS)
+        launcher.prepare(device, {} if settings.rehearse else placement.environment, libraries)
 
     # These import torch, which a mistake in the config should not have to wait for.
     from stages.plan import plan_job
@@ -62,6 +69,7 @@ def run(settings: Settings) -> None:
 
 
 def main() -> None:
+    allow_torch_npu(False)  # until it is known to work and to be wanted
     run_command_line(compose_and_run)
 
 

@@ -73,6 +73,8 @@ def _prepare_override(override: str, sweep: bool) -> str:
     name = key.lstrip("+")
     if name == "model.name" or name.startswith("model.architecture"):
         raise UserError(f"{name} belongs to a preset. Choose one with model=NAME, and change it with model.config.KEY.")
+    if name == "ops_implementation.preset":
+        raise UserError(f"A preset is chosen by its group. Did you mean ops_implementation={value}?")
     if name in _PATH_GROUPS and value == "null":
         raise UserError(f"{name}=null is not valid. Choose an option that --help lists, or set {name}.path.")
     if name in _PATH_GROUPS and re.search(r"[/.~]", value):

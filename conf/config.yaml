@@ -2,8 +2,9 @@
 defaults:
   - _self_
   - model: demo
-  - ops_implementation: portable
+  - ops_implementation: auto
   - hardware: auto
+  - fp8: none
   - parallel: fsdp2
   - cluster: local
   - task: sft
@@ -30,6 +31,7 @@ hardware:
   memory_gib: null  # of one device; null: ask the device
   peak_tflops: null  # of one device, for MFU; null: measure a large matrix product
   env: {}  # environment variables for the job; your shell's own values win
+  self_check: auto  # try each kernel against eager before training; auto: on accelerators
 
 parallel:
   tp: 1

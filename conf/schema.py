@@ -77,9 +77,11 @@ class Hardware(Section):
     memory_gib: Positive | None
     peak_tflops: Positive | None
     env: dict[str, EnvironmentValue]
+    self_check: Literal["auto", True, False]
 
 
 class Operators(Section):
+    preset: str
     attn_implementation: str
     moe_implementation: str
     cross_entropy_loss_implementation: str
@@ -90,6 +92,18 @@ class Operators(Section):
     rms_norm_gated_implementation: str
     causal_conv1d_implementation: str
     chunk_gated_delta_rule_implementation: str
+
+    @property
+    def choices(self) -> dict[str, str]:
+        return self.model_dump(exclude={"preset"})
+
+
+class Fp8(Section):
+    format: Literal["hybrid", "e4m3"]
+    margin: Annotated[int, Field(ge=0, le=16)]
+    interval: Count
+    amax_history_len: Annotated[int, Field(ge=1, le=2**16)]
+    amax_compute_algo: Literal["max", "most_recent"]
 
 
 class Parallel(Section):
@@ -138,6 +152,7 @@ class Settings(Section):
     model: Model
     hardware: Hardware
     ops_implementation: Operators
+    fp8: Fp8 | None
     parallel: Parallel
     cluster: Component
     task: Component
@@ -150,6 +165,11 @@ class Settings(Section):
     stages: Annotated[list[Literal["train", "export"]], BeforeValidator(_as_list)]
     dry_run: bool
     rehearse: bool
+    _typed_keys: frozenset[str] = frozenset()
+
+    def was_typed(self, key: str) -> bool:
+        """Whether the command line names a key, even with the value that it would have had anyway."""
+        return key in self._typed_keys
 
     def changed(self, **sections: Any) -> "Settings":
         """A copy with some values replaced, as in `changed(train={"max_steps": 3}, seed=1)`."""

@@ -1,9 +1,11 @@
 """The edge between Hydra's raw config and typed settings, in both directions."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
@@ -19,13 +21,24 @@ OmegaConf.register_new_resolver("if_set", lambda value, then, otherwise: otherwi
 OmegaConf.register_new_resolver("expand_user", lambda path: str(Path(str(path)).expanduser()))
 
 
-def read_settings(config: DictConfig) -> Settings:
+def read_settings(config: DictConfig, overrides: Iterable[str]) -> Settings:
     try:
-        return Settings.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+        settings = Settings.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from None
     except ValidationError as error:
         raise UserError("\n".join(_explain(problem) for problem in error.errors())) from None
+    settings._typed_keys = frozenset(override.partition("=")[0].lstrip("+") for override in overrides)
+    return settings
+
+
+def read_option(group: str, option: str) -> dict[str, Any]:
+    """One shipped file, laid over those of its group that it builds on. Interpolations stay as written."""
+    values = yaml.safe_load((CONFIG_DIR / group / f"{option}.yaml").read_text())
+    for base in values.pop("defaults", []):
+        if isinstance(base, str) and base != "_self_":
+            values = read_option(group, base) | values
+    return dict(values)
 
 
 def write_settings(settings: Settings, path: Path) -> None:
@@ -47,8 +60,9 @@ def known_keys(section: type[Section] = Settings, prefix: str = "") -> list[str]
     for name, field in section.model_fields.items():
         key = prefix + (field.alias or name)
         keys.append(key)
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            keys += known_keys(field.annotation, f"{key}.")
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                keys += known_keys(kind, f"{key}.")
     return keys
 
 
@@ -57,9 +71,13 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         return str(unknown_key(key, known_keys()))
     if problem["type"] == "literal_error":
-        return str(invalid_choice(key, problem["input"], re.findall(r"'(\w+)'", problem["ctx"]["expected"])))
+        return str(invalid_choice(key, problem["input"], _choices(problem["ctx"]["expected"])))
     if problem["type"] == "missing":
         return f"{key} is missing. Set it with +{key}=VALUE."
     advice = problem["msg"].replace("Input should", "it must").replace("a valid boolean", "true or false")
     value = "null" if problem["input"] is None else problem["input"]
     return f"{key}={value} is not valid: {advice}."
+
+
+def _choices(expected: str) -> list[str]:
+    return [word for word in re.findall(r"\w+", expected.lower()) if word != "or"]

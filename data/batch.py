@@ -18,6 +18,7 @@ class Batch(NamedTuple):
     input_ids: Tensor  # [1, tokens] when packed, else [samples, longest]
     position_ids: Tensor
     sample_lengths: list[int]  # of the samples along each row of input_ids
+    sample_spans: Tensor  # [samples, 2]: where each starts and ends in the flattened tokens, without its padding
     label_places: Tensor  # indices, into the flattened tokens, of the positions that predict a label
     targets: Tensor
     label_counts: list[int]  # of each sample
@@ -49,10 +50,13 @@ def collate(
         ],
         axis=-1,
     )
+    starts = np.cumsum([0, *lengths[:-1]])
+    ends = starts + [0 if sample is _FILLER else len(sample.ids) for sample in samples]
     return Batch(
         input_ids=torch.from_numpy(ids.reshape(shape)),
         position_ids=torch.from_numpy(positions.reshape(*positions.shape[:-1], *shape)),
         sample_lengths=lengths if packed else [longest],
+        sample_spans=torch.from_numpy(np.stack([starts, ends], 1)),
         label_places=torch.from_numpy(labels - 1),
         targets=torch.from_numpy(ids[labels]),
         label_counts=[int(sample.labelled.sum()) for sample in samples],

@@ -1,8 +1,10 @@
 """Starts a job's ranks on this machine, and stops them all when one fails or the user interrupts."""
 
 import contextlib
+import importlib
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -34,9 +36,11 @@ class _Failure:
 class LocalLauncher:
     def __init__(self) -> None:
         self._context: Any = multiprocessing.get_context("spawn")
+        self._libraries: Sequence[str] = ()
 
     def prepare(self, device: DeviceType, environment: Mapping[str, str], libraries: Sequence[str]) -> None:
-        """Called while the job is still being planned, with `environment` in force and the ranks' slow imports."""
+        """Called while the job is still being planned, with `environment` in force and the ranks' first imports."""
+        self._libraries = libraries
         # A fork would share a device's driver state, and comes too late for variables that are read at import.
         if device == "cpu" and not environment:
             self._context = multiprocessing.get_context("forkserver")
@@ -47,13 +51,14 @@ class LocalLauncher:
     def launch(self, work: Callable[[Any, Rank], None], job: Any, world_size: int) -> None:
         """Run `work(job, rank)` in `world_size` processes, and raise the first cause of any failure."""
         ranks: list[tuple[Any, Connection]] = []
+        errand = pickle.dumps((work, job))  # opened after the libraries, whose order matters
         with tempfile.TemporaryDirectory(prefix="upslope-") as folder, _terminating_as_interrupt():
             rendezvous = f"file://{Path(folder) / 'rendezvous'}"
             try:
                 for index in range(world_size):
                     receiver, sender = self._context.Pipe(duplex=False)
                     rank = Rank(index, index, world_size, world_size, rendezvous)
-                    process = self._context.Process(target=_run_rank, args=(work, job, rank, sender))
+                    process = self._context.Process(target=_run_rank, args=(self._libraries, errand, rank, sender))
                     process.start()
                     ranks.append((process, receiver))
                     sender.close()
@@ -63,13 +68,16 @@ class LocalLauncher:
                     _kill(process)
 
 
-def _run_rank(work: Callable[[Any, Rank], None], job: Any, rank: Rank, reports: Connection) -> None:
+def _run_rank(libraries: Sequence[str], errand: bytes, rank: Rank, reports: Connection) -> None:
     # A group of its own keeps Ctrl-C away from the rank, and lets one signal end it with its data workers.
     os.setpgrp()
     threading.Thread(target=_die_with_launcher, daemon=True).start()
     # All ranks are here, so nothing need listen on the network.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
     try:
+        for library in libraries:
+            importlib.import_module(library)
+        work, job = pickle.loads(errand)
         work(job, rank)
     except Exception as error:
         if not isinstance(error, RunError):

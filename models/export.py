@@ -1,16 +1,18 @@
 """Writes a sharded model as a Hugging Face folder, one tensor at a time."""
 
 import json
+import math
 import shutil
 import struct
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
-from models.checkpoint_files import StoredWeights
+from models.checkpoint_files import StoredWeights, expert_places, stock_shape
 from models.source import Source
 from models.stage import Stage
 from parallel.shards import gather
@@ -29,6 +31,18 @@ _PROCESSING_FILES = (
 )
 
 
+@dataclass(frozen=True)
+class _Piece:
+    """One tensor of the export: a parameter, or one expert's part of it."""
+
+    parameter: Tensor
+    place: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def bytes(self, dtype: torch.dtype) -> int:
+        return math.prod(self.shape) * dtype.itemsize
+
+
 def export_model(stage: Stage, source: Source, weights: StoredWeights | None, folder: Path) -> None:
     """All ranks call this. `folder` appears only when whole, with the names that `weights` were stored under."""
     mesh = stage.mesh
@@ -36,7 +50,7 @@ def export_model(stage: Stage, source: Source, weights: StoredWeights | None, fo
     partial = folder.with_name(f"{folder.name}.partial")
     partial.mkdir(exist_ok=True)
     files = _split_into_files(_by_stored_name(stage, weights), stage.dtype)
-    sizes = [{name: tensor.numel() * stage.dtype.itemsize for name, tensor in file.items()} for file in files]
+    sizes = [{name: piece.bytes(stage.dtype) for name, piece in file.items()} for file in files]
     by_stage = [listing for listing in mesh.exchange(sizes if writes else None) if listing is not None]
     all_sizes = [file for listing in by_stage for file in listing]
     names = [f"model-{number:05d}-of-{len(all_sizes):05d}.safetensors" for number in range(1, len(all_sizes) + 1)]
@@ -74,42 +88,47 @@ def copy_processing_files(source: Path, destination: Path, patterns: tuple[str, 
         shutil.copyfile(path, destination / path.name)
 
 
-def _by_stored_name(stage: Stage, weights: StoredWeights | None) -> dict[str, Tensor]:
-    parameters = stage.own_parameters()
-    if weights is None:
-        return dict(parameters)
-    return {stored.name: parameter for name, parameter in parameters.items() for stored in weights.by_parameter[name]}
+def _by_stored_name(stage: Stage, weights: StoredWeights | None) -> dict[str, _Piece]:
+    pieces = {}
+    for name, parameter in stage.own_parameters().items():
+        places = expert_places(name, parameter) or {name: ()}
+        if weights is not None:
+            places = {stored.name: stored.place for stored in weights.by_parameter[name]}
+        for stored_name, place in places.items():
+            pieces[stored_name] = _Piece(parameter, place, stock_shape(stored_name, parameter)[len(place) :])
+    return pieces
 
 
-def _split_into_files(tensors: dict[str, Tensor], dtype: torch.dtype) -> list[dict[str, Tensor]]:
-    files: list[dict[str, Tensor]] = []
+def _split_into_files(pieces: dict[str, _Piece], dtype: torch.dtype) -> list[dict[str, _Piece]]:
+    files: list[dict[str, _Piece]] = []
     room = 0
-    for name, tensor in tensors.items():
-        size = tensor.numel() * dtype.itemsize
-        if size > room:
+    for name, piece in pieces.items():
+        if piece.bytes(dtype) > room:
             files.append({})
             room = MAX_FILE_BYTES
-        files[-1][name] = tensor
-        room -= size
+        files[-1][name] = piece
+        room -= piece.bytes(dtype)
     return files
 
 
-def _write_safetensors(file: BinaryIO | None, tensors: dict[str, Tensor], buffer: Tensor) -> None:
+def _write_safetensors(file: BinaryIO | None, pieces: dict[str, _Piece], buffer: Tensor) -> None:
     """The safetensors library wants a whole file's tensors in memory at once, so this writes the format itself."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset, dtype = 0, buffer.dtype
-    for name, tensor in tensors.items():
-        end = offset + tensor.numel() * dtype.itemsize
-        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": list(tensor.shape), "data_offsets": [offset, end]}
+    for name, piece in pieces.items():
+        end = offset + piece.bytes(dtype)
+        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": piece.shape, "data_offsets": [offset, end]}
         offset = end
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
     if file:
         file.write(struct.pack("<Q", len(encoded)) + encoded)
-    for tensor in tensors.values():
-        whole = gather(tensor, buffer)
+    gathered = None
+    for piece in pieces.values():
+        if piece.parameter is not gathered:
+            gathered, whole = piece.parameter, gather(piece.parameter, buffer)
         if file:
-            file.write(whole.cpu().flatten().view(torch.uint8).numpy().data)
+            file.write(whole[piece.place].cpu().flatten().view(torch.uint8).numpy().data)
 
 
 def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What Upslope must know of each model family: module names and shard rules. Reading it imports no torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from conf.errors import UserError, nearest
@@ -42,6 +42,9 @@ class Family:
     decoder: str = "model"  # the module that holds embed_tokens, layers and norm
     blocks: Mapping[str, Block] = field(default_factory=lambda: {"self_attn": _ATTENTION, "mlp": _MLP})
     head_norms: tuple[str, ...] = ()  # norms in a layer that see only one rank's heads
+    zero_centred_norms: bool = False
+    experts: str | None = None  # in a layer that has them, in place of the "mlp" block
+    router: str | None = None
     tower: Tower | None = None
 
     @property
@@ -55,11 +58,14 @@ class Family:
     def is_split_by_tp(self, parameter: str) -> bool:
         if self.layer_of(parameter) is None:
             return parameter in (f"{self.embedding}.weight", "lm_head.weight")
-        return any(
+        return self.is_of_experts(parameter) or any(
             parameter.endswith(f".{name}.{block.row}.weight")
             or any(f".{name}.{column}." in parameter for column in block.columns)
             for name, block in self.blocks.items()
         )
+
+    def is_of_experts(self, parameter: str) -> bool:
+        return self.experts is not None and f".{self.experts}." in parameter
 
     def part_of(self, parameter: str) -> Part:
         if self.tower and parameter.startswith(tuple(f"{module}." for module in self.tower.projector)):
@@ -68,29 +74,32 @@ class Family:
 
 
 _QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+_QWEN_TOWER = Tower(
+    module="model.visual",
+    layers="model.visual.blocks",
+    projector=("model.visual.merger",),
+    adapter="models.vision.qwen3_vl.QwenVision",
+    tiny={"hidden_size": 32, "intermediate_size": 48, "depth": 2, "num_heads": 2, "out_hidden_size": TINY_WIDTH},
+)
 
 FAMILIES = {
     "llama": Family(),
     "qwen2": Family(),
     "qwen3": Family(head_norms=_QK_NORMS),
+    "qwen3_moe": Family(head_norms=_QK_NORMS, experts="mlp.experts", router="mlp.gate"),
     "qwen3_vl": Family(
         decoder="model.language_model",
         head_norms=_QK_NORMS,
-        tower=Tower(
-            module="model.visual",
-            layers="model.visual.blocks",
+        tower=replace(
+            _QWEN_TOWER,
             projector=("model.visual.merger", "model.visual.deepstack_merger_list"),
-            adapter="models.vision.qwen3_vl.Qwen3VLVision",
-            tiny={
-                "hidden_size": 32,
-                "intermediate_size": 48,
-                "depth": 2,
-                "num_heads": 2,
-                "out_hidden_size": TINY_WIDTH,
-            },
+            adapter="models.vision.qwen3_vl.DeepStackVision",
             injections="deepstack_visual_indexes",
         ),
     ),
+    # TP replicates the delta nets: their projection and convolution hold queries, keys and values in one tensor.
+    "qwen3_5": Family(decoder="model.language_model", head_norms=_QK_NORMS, zero_centred_norms=True, tower=_QWEN_TOWER),
+    "qwen3_5_text": Family(head_norms=_QK_NORMS, zero_centred_norms=True),
     "idefics3": Family(
         decoder="model.text_model",
         tower=Tower(
@@ -103,6 +112,11 @@ FAMILIES = {
         ),
     ),
 }
+
+
+def balancing_weight(family: Family, text_config: Any) -> float:
+    """The load-balancing loss's weight. As in stock transformers, `output_router_logits` switches it on."""
+    return text_config.router_aux_loss_coef if family.experts and text_config.output_router_logits else 0.0
 
 
 def family_of(config: Mapping[str, Any]) -> Family:

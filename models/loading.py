@@ -24,8 +24,9 @@ def fill_model(model: nn.Module, skeleton: Any, weights: StoredWeights | None, s
             computed |= parameters
         else:
             for key, parameter in parameters.items():
-                if local(parameter).numel():
-                    local(parameter).copy_(weights.by_parameter[f"{name}.{key}"][0].read(local_box(parameter)))
+                # A tied weight that is stored twice is read once.
+                for stored in {stored.place: stored for stored in weights.by_parameter[f"{name}.{key}"]}.values():
+                    stored.read_into(local(parameter), local_box(parameter))
         if computed:
             # Seeded by name and drawn whole, so that no layout changes the values.
             seed_everything(seed, "initialise", name)

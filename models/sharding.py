@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from conf.schema import Operators, Recompute
-from models.families import Family
+from conf.schema import Recompute
+from models.balancing import add_balancing_loss
+from models.families import Family, balancing_weight
+from models.operators import install_operators
 from models.stage import Stage, cut_to_stage
 from models.vision.adapter import VisionAdapter
-from ops.install import install_operators
-from ops.registry import implementation
+from ops.registry import Kernels
 from parallel.data_parallel import gather_once, shard_data_parallel
 from parallel.mesh import Mesh
 from parallel.recompute import recompute_in_backward
-from parallel.tensor import separate_dropout, shard_block, shard_vocabulary
+from parallel.tensor import separate_dropout, shard_block, shard_experts, shard_vocabulary
 
 
 def shard_model(
@@ -25,15 +26,16 @@ def shard_model(
     *,
     layers: range,
     mesh: Mesh,
-    operators: Operators,
+    kernels: Kernels,
     dtype: torch.dtype,
     recompute: Recompute,
     fill: Callable[[nn.Module], None],
 ) -> Stage:
     """`fill` gives the model its values, once it is sharded and has storage."""
-    install_operators(model, operators)
+    install_operators(model, family, kernels)
+    routers = _routers(model.get_submodule(family.decoder).layers, family)
     head_name = cut_to_stage(model, family, layers, mesh.is_first_stage, mesh.is_last_stage)
-    predictions = implementation(operators, "cross_entropy_loss_implementation")
+    predictions = kernels["cross_entropy_loss_implementation"].load()
     stage = Stage(model, family, vision, predictions, head_name, mesh, dtype)
     decoder = model.get_submodule(family.decoder)
     decoder_layers = [decoder.layers[index] for index in layers]
@@ -45,6 +47,10 @@ def shard_model(
             parameter.data = parameter.data.to(dtype)  # no update needs a master copy
     if mesh.layout.tp > 1:
         _shard_tensors(model, family, decoder_layers, mesh)
+    if routers and (weight := balancing_weight(family, model.config.get_text_config())):
+        stage.balancing_weight = weight / len(routers)
+        for layer, router in _routers(decoder_layers, family).items():
+            add_balancing_loss(layer, router, kernels["load_balancing_loss_implementation"].load())
     for layer in {"none": [], "vision": tower_layers, "full": tower_layers + decoder_layers}[recompute]:
         recompute_in_backward(layer)
 
@@ -71,7 +77,15 @@ def _shard_tensors(model: Any, family: Family, layers: list[nn.Module], mesh: Me
         if module is not None:
             shard_vocabulary(module, mesh)
     for layer in layers:
+        modules = dict(layer.named_modules())
         for name, block in family.blocks.items():
-            shard_block(layer.get_submodule(name), block.columns, block.row, mesh)
-        if model.config.get_text_config().attention_dropout:
-            separate_dropout(layer.get_submodule("self_attn"), mesh)
+            if f"{name}.{block.row}" in modules:
+                shard_block(modules[name], block.columns, block.row, mesh)
+        if family.experts in modules:
+            shard_experts(modules[family.experts], mesh)
+        if "self_attn" in modules and model.config.get_text_config().attention_dropout:
+            separate_dropout(modules["self_attn"], mesh)
+
+
+def _routers(layers: list[nn.Module], family: Family) -> dict[nn.Module, nn.Module]:
+    return {layer: module for layer in layers for name, module in layer.named_modules() if name == family.router}

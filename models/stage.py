@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data.batch import Batch
+from models.balancing import Balance
 from models.families import Family
 from models.vision.adapter import VisionAdapter
+from ops.fp8 import DelayedScaling
 from ops.predictions import Head, Predictions
 from parallel.mesh import Mesh
 from parallel.pipeline import OtherStageLayer
@@ -62,6 +64,10 @@ class Stage(nn.Module):
         self.width = model.config.get_text_config().hidden_size
         self.batches: Sequence[Batch] = ()
         self.buffer_tokens = 0
+        self.fp8: DelayedScaling | None = None
+        self.balancing_weight = 0.0  # of one layer's loss
+        self.balances: list[Balance] = []
+        self.step_tokens: int | None = None
         self.score: Score
         self.before_micro_batch: Callable[[int], None]
 
@@ -81,7 +87,11 @@ class Stage(nn.Module):
             del parameters[f"{self.head_name}.weight"]
         return parameters
 
-    def load_step(self, batches: Sequence[Batch], score: Score, before_micro_batch: Callable[[int], None]) -> None:
+    def load_step(
+        self, batches: Sequence[Batch], score: Score, before_micro_batch: Callable[[int], None], tokens: int | None
+    ) -> None:
+        """`tokens` are the whole step's, on all ranks, and divide the load-balancing loss. None leaves that out."""
+        self.step_tokens, self.balances = tokens, []
         self.batches, self.score, self.before_micro_batch = batches, score, before_micro_batch
         self.buffer_tokens = max(batch.input_ids.numel() for batch in batches)
 
@@ -92,12 +102,17 @@ class Stage(nn.Module):
         decoder = self.model.get_submodule(self.family.decoder)
         tokens = batch.input_ids.numel()
         if self.mesh.is_first_stage:
-            inputs = {"inputs_embeds": decoder.embed_tokens(batch.input_ids)}
+            inputs: dict[str, Any] = {"inputs_embeds": decoder.embed_tokens(batch.input_ids)}
             if self.vision and batch.pixels:
                 inputs = self.vision.embed(self.model, inputs["inputs_embeds"], batch.pixels, batch.image_places)
         else:
             assert received is not None
             inputs = {"inputs_embeds": received[:tokens].view(*batch.input_ids.shape, -1)}
+        if self.balancing_weight:
+            inputs["output_router_logits"] = False  # the stock recorder would keep them all
+        if self.balancing_weight and self.step_tokens:
+            self.balances.append(Balance.of(batch, self.balancing_weight / self.step_tokens))
+            inputs["balance"] = self.balances[-1]
         # A mask or a cache would switch off transformers' detection of packed samples.
         output = decoder(
             **inputs, position_ids=batch.position_ids, sample_lengths=batch.sample_lengths, use_cache=False

@@ -1,15 +1,33 @@
-"""Which devices this machine has. torch is imported only where there is a driver to ask."""
+"""Which devices this machine has. A process of its own asks the driver, so that the launcher claims no device."""
 
-import importlib.util
+import functools
+import json
+import os
+import subprocess
+import sys
 from ctypes import CDLL
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
 from conf.schema import DeviceType
+from ops.npu import diagnosis
 
 GIB = 2**30
-_BEST_FIRST: tuple[DeviceType, ...] = ("npu", "cuda", "cpu")
+_PROBE_SECONDS = 300
+_PROBE = """
+import json, sys, torch
+if sys.argv[1] == "npu":
+    import torch_npu
+module = torch.get_device_module(sys.argv[1])
+found = {"count": module.device_count() if module.is_available() else 0}
+if found["count"]:
+    first = module.get_device_properties(0)
+    found |= {"name": first.name, "memory_gib": first.total_memory / 2**30}
+    if sys.argv[1] == "cuda":
+        found["capability"] = first.major, first.minor
+print("\\nFOUND", json.dumps(found))
+"""
 
 
 @dataclass(frozen=True)
@@ -17,26 +35,45 @@ class Found:
     device: DeviceType
     count: int = 0
     memory_gib: float | None = None  # of one accelerator, or of the whole host
-    why_none: str = ""
+    name: str = ""
+    capability: tuple[int, int] | None = None
+    why_none: str = ""  # with the fix
+    is_broken: bool = False  # the chip or its library is there, but does not work
 
 
-def detect(device: DeviceType | None) -> Found:
-    """Look for one type of device or, given None, for the best there is."""
-    if device is None:
-        return next(found for found in map(detect, _BEST_FIRST) if found.count)
+def detect(device: DeviceType) -> Found:
     if device == "cpu":
         return Found("cpu", 1, psutil.virtual_memory().total / GIB)
-    if device == "npu" and importlib.util.find_spec("torch_npu") is None:
-        return Found("npu", why_none="torch_npu is not installed")
-    if device == "cuda" and not _loads("libcuda.so.1"):
-        return Found("cuda", why_none="there is no NVIDIA driver")
+    if device == "cuda":
+        if not _loads("libcuda.so.1"):
+            return Found("cuda", why_none="there is no NVIDIA driver")
+        found, errors = _probe("cuda", _device_variables())
+        reason = errors.strip().rpartition("\n")[2] or "torch sees none. Check that it is a CUDA build"
+        return found if found.count else replace(found, why_none=reason, is_broken=True)
+    if problem := diagnosis.check_packages():
+        return Found("npu", why_none=problem, is_broken=diagnosis.has_chip() or diagnosis.is_installed())
+    found, errors = _probe("npu", _device_variables())
+    return found if found.count else replace(found, why_none=diagnosis.explain(errors), is_broken=True)
 
-    import torch
 
-    module = torch.get_device_module(device)
-    if not module.is_available():
-        return Found(device, why_none=f"torch {torch.__version__} sees none")
-    return Found(device, module.device_count(), module.get_device_properties(0).total_memory / GIB)
+def _device_variables() -> frozenset[tuple[str, str]]:
+    return frozenset(item for item in os.environ.items() if item[0].startswith(("ASCEND_", "CUDA_", "LD_")))
+
+
+@functools.cache  # a sweep asks again only when the variables change
+def _probe(device: DeviceType, _variables: frozenset[tuple[str, str]]) -> tuple[Found, str]:
+    """What was found and, if the probe failed, its errors."""
+    try:
+        # -P: a file in the working folder must not stand in for a library.
+        command = [sys.executable, "-P", "-c", _PROBE, device]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS)
+    except subprocess.TimeoutExpired:
+        return Found(device), f"the driver gave no answer in {_PROBE_SECONDS} s"
+    _, answered, answer = result.stdout.rpartition("\nFOUND ")
+    if not answered:
+        return Found(device), result.stderr or f"the probe ended with code {result.returncode}"
+    found = json.loads(answer.splitlines()[0])
+    return Found(device, capability=tuple(found.pop("capability", ())) or None, **found), ""
 
 
 def _loads(library: str) -> bool:

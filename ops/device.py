@@ -22,16 +22,28 @@ _DETERMINISTIC_ENVIRONMENT = {
 def start_device(device_type: DeviceType, rank: Rank, deterministic: bool) -> torch.device:
     """Claim this rank's device and join the other ranks."""
     if deterministic:
-        os.environ.update(_DETERMINISTIC_ENVIRONMENT[device_type])
+        for name, value in _DETERMINISTIC_ENVIRONMENT[device_type].items():
+            os.environ.setdefault(name, value)
         torch.use_deterministic_algorithms(True)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // rank.local_size))
+    if device_type == "npu":
+        _configure_npu()
     device = torch.device("cpu")
     if device_type != "cpu":
+        # Before any communicator exists: HCCL and NCCL bind theirs to the current device.
         device = torch.device(device_type, rank.local_index)
         torch.get_device_module(device).set_device(device)
     dist.init_process_group(_BACKENDS[device_type], rank.rendezvous, rank=rank.index, world_size=rank.world_size)
     return device
+
+
+def _configure_npu() -> None:
+    import torch_npu
+
+    # Prebuilt kernels, since each new pack length would compile again. Plain layouts, since FSDP2 copies raw storage.
+    torch_npu.npu.set_compile_mode(jit_compile=False)
+    torch_npu.npu.config.allow_internal_format = False
 
 
 def peak_memory_mib(device: torch.device) -> float:

@@ -20,7 +20,7 @@ class Head:
 @dataclass(frozen=True)
 class Predictions(ABC):
     hidden: Tensor  # [labels, hidden size]
-    targets: Tensor  # [labels]
+    targets: Tensor  # [labels]; one of -100 has a log-probability of zero, and no gradient
     head: Head
 
     @abstractmethod

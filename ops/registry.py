@@ -1,28 +1,91 @@
-"""Which implementations each operator has. Reading the table imports no torch."""
+"""Which implementations each operator has, and where they run. Reading the table imports no torch."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from hydra.utils import get_object
 
 from conf.errors import invalid_choice
-from conf.schema import Operators
+from conf.schema import DeviceType, Operators
+from ops import limits
+from ops.detection import Found
+from ops.traits import Traits
 
-# Each operator's implementations by name. None leaves the stock transformers code in place.
-IMPLEMENTATIONS: dict[str, dict[str, str | None]] = {key: {"eager": None} for key in Operators.model_fields}
-IMPLEMENTATIONS["attn_implementation"] |= {"sdpa": "ops.portable.attention.attend"}
-IMPLEMENTATIONS["cross_entropy_loss_implementation"] = {
-    "eager": "ops.eager.loss.FullLogits",
-    "chunked": "ops.portable.loss.Chunked",
+_ANYWHERE: tuple[DeviceType, ...] = ("cpu", "cuda", "npu")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    path: str  # below `ops`
+    devices: tuple[DeviceType, ...] = _ANYWHERE
+    misfit: Callable[[Traits, Found], str | None] | None = None
+
+    def load(self) -> Any:
+        return get_object(f"ops.{self.path}")
+
+
+# One kernel for each `ops_implementation` key.
+Kernels = Mapping[str, Kernel]
+
+# An operator's kernels share one signature. The first is the reference.
+KERNELS: dict[str, list[Kernel]] = {
+    "attn_implementation": [
+        Kernel("eager", "eager.attention.attend"),
+        Kernel("sdpa", "portable.attention.attend"),
+        Kernel("flash_attention_2", "npu.attention.attend", ("npu",), limits.npu_attention),
+        Kernel("flash_attention_2", "cuda.attention.attend", ("cuda",), limits.cuda_attention),
+    ],
+    "moe_implementation": [
+        Kernel("eager", "eager.experts.run_experts"),
+        Kernel("fused_npu", "npu.experts.run_experts", ("npu",), limits.npu_experts),
+        Kernel("grouped_mm", "cuda.experts.run_experts", ("cuda", "cpu"), limits.grouped_mm),
+    ],
+    "cross_entropy_loss_implementation": [
+        Kernel("eager", "eager.loss.FullLogits"),
+        Kernel("chunked", "portable.loss.Chunked"),
+        # npu_cross_entropy_loss needs the whole vocabulary's logits, rounds the loss to bf16 and does not ignore -100.
+        Kernel("npu", "portable.loss.Chunked", ("npu",)),
+    ],
+    "rms_norm_implementation": [
+        Kernel("eager", "eager.pointwise.rms_norm"),
+        Kernel("npu", "npu.pointwise.rms_norm", ("npu",)),
+        Kernel("liger_kernel", "cuda.liger.rms_norm", ("cuda",), limits.liger),
+    ],
+    "rotary_pos_emb_implementation": [
+        Kernel("eager", "eager.pointwise.rotate"),
+        Kernel("npu", "npu.pointwise.rotate", ("npu",), limits.npu_rotary),
+        Kernel("liger_kernel", "cuda.liger.rotate", ("cuda",), limits.liger),
+    ],
+    "swiglu_mlp_implementation": [
+        Kernel("eager", "eager.pointwise.swiglu"),
+        Kernel("npu", "npu.pointwise.swiglu", ("npu",), limits.silu_only),
+        Kernel("liger_kernel", "cuda.liger.swiglu", ("cuda",), limits.liger_swiglu),
+    ],
+    "load_balancing_loss_implementation": [Kernel("eager", "eager.experts.imbalance")],
+    "rms_norm_gated_implementation": [
+        Kernel("eager", "eager.pointwise.gated_rms_norm"),
+        Kernel("npu", "npu.pointwise.gated_rms_norm", ("npu",)),
+        Kernel("fla", "fla.delta_net.gated_rms_norm", ("npu", "cuda"), limits.fla),
+    ],
+    "causal_conv1d_implementation": [
+        Kernel("eager", "eager.delta_net.convolve"),
+        Kernel("fla", "fla.delta_net.convolve", ("npu", "cuda"), limits.fla),
+    ],
+    "chunk_gated_delta_rule_implementation": [
+        Kernel("eager", "eager.delta_net.delta_rule"),
+        Kernel("fla", "fla.delta_net.delta_rule", ("npu", "cuda"), limits.fla),
+    ],
 }
 
 
 def check_choices(operators: Operators) -> None:
-    for key, choice in operators:
-        if choice not in IMPLEMENTATIONS[key]:
-            raise invalid_choice(f"ops_implementation.{key}", choice, IMPLEMENTATIONS[key])
+    for key, choice in operators.choices.items():
+        names = ["auto", *dict.fromkeys(kernel.name for kernel in KERNELS[key])]
+        if choice not in names:
+            raise invalid_choice(f"ops_implementation.{key}", choice, names)
 
 
-def implementation(operators: Operators, key: str) -> Any:
-    """The chosen implementation of an operator, or None for the stock one."""
-    path = IMPLEMENTATIONS[key][getattr(operators, key)]
-    return path and get_object(path)
+def find_kernel(key: str, name: str, device: DeviceType) -> Kernel | None:
+    return next((kernel for kernel in KERNELS[key] if kernel.name == name and device in kernel.devices), None)

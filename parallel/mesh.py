@@ -33,6 +33,11 @@ class Mesh:
     def dp(self) -> DeviceMesh:
         return self.devices["dp_shard"] if self.layout.dp == self.layout.dp_shard else self.devices[_AXES[1:3]]
 
+    @property
+    def stage_groups(self) -> list[dist.ProcessGroup]:
+        """A reduction over each of these in turn spans the ranks of this rank's stage."""
+        return [self.devices.get_group(axis) for axis in _AXES[1:] if self.devices[axis].size() > 1]
+
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, in rank order, by way of the CPU."""
         if self.layout.world_size == 1:

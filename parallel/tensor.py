@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from ops import fp8
 from ops.collectives import enter_shards, sum_shards
 from parallel.mesh import Mesh
 from parallel.shards import chunk_bounds, local
@@ -30,6 +31,14 @@ def shard_block(block: nn.Module, columns: tuple[str, ...], row: str, mesh: Mesh
     _shard(last, "weight", 1, mesh)
     last.forward = partial(_row_forward, last, mesh)
     block.register_forward_pre_hook(partial(_enter_block, mesh), with_kwargs=True)
+
+
+def shard_experts(experts: nn.Module, mesh: Mesh) -> None:
+    """Split every expert's units. Each rank thus sees all tokens, and the router stays replicated."""
+    _shard(experts, "gate_up_proj", 2, mesh)
+    _shard(experts, "down_proj", 2, mesh)
+    experts.register_forward_pre_hook(partial(_enter_experts, mesh))
+    experts.register_forward_hook(lambda _, __, output: sum_shards(output, mesh.tp_group))
 
 
 def shard_vocabulary(module: nn.Module, mesh: Mesh) -> None:
@@ -68,12 +77,17 @@ def _enter_block(mesh: Mesh, _: nn.Module, args: tuple[Any, ...], kwargs: dict[s
     return args, kwargs | {"hidden_states": enter_shards(kwargs["hidden_states"], mesh.tp_group)}
 
 
+def _enter_experts(mesh: Mesh, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    hidden, chosen, shares = args
+    return enter_shards(hidden, mesh.tp_group), chosen, enter_shards(shares, mesh.tp_group)
+
+
 def _column_forward(linear: Any, hidden: Tensor) -> Tensor:
-    return F.linear(hidden, local(linear.weight), local(linear.bias))
+    return fp8.linear(linear, hidden, local(linear.weight), local(linear.bias))
 
 
 def _row_forward(linear: Any, mesh: Mesh, hidden: Tensor) -> Tensor:
-    output = sum_shards(F.linear(hidden, local(linear.weight)), mesh.tp_group)
+    output = sum_shards(fp8.linear(linear, hidden, local(linear.weight), None), mesh.tp_group)
     return output if linear.bias is None else output + linear.bias
 
 

@@ -41,7 +41,7 @@ def _bytes_an_element(trains: bool, layout: Layout, precision: Precision, moment
 
 @dataclass(frozen=True)
 class Flops:
-    """Useful arithmetic, forward and backward. Recomputation, padding and the tower's attention are not counted."""
+    """Useful arithmetic, forward and backward: not recomputation, padding, a tower's attention or a delta rule."""
 
     per_token: float
     per_token_pair: float
@@ -57,12 +57,14 @@ class Flops:
             # The forward pass, the inputs' gradient if anything earlier trains, and the weight's own.
             passes = 1 + (part == "language" or tower_trains) + parameter.requires_grad
             flops = 2 * passes * parameter.numel() * (parameter.ndim > 1)
+            if family.is_of_experts(name):
+                flops *= model.config.get_text_config().num_experts_per_tok / len(parameter)
             if part != "language":
                 per_image_token += flops * (patches_per_token if part == "vision" else 1)
             elif family.layer_of(name) is not None:
                 per_token += flops
         layers = model.get_submodule(family.decoder).layers
-        query_width = sum(layer.self_attn.q_proj.out_features for layer in layers if hasattr(layer, "self_attn"))
+        query_width = sum(layer.self_attn.o_proj.in_features for layer in layers if hasattr(layer, "self_attn"))
         head = model.lm_head.weight
         return cls(per_token, 6 * query_width, 2 * (2 + head.requires_grad) * head.numel(), per_image_token)
 

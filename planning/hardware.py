@@ -5,8 +5,12 @@ from dataclasses import dataclass
 from conf.errors import UserError
 from conf.layout import Layout
 from conf.schema import DeviceType, Precision, Settings
-from ops.detection import detect
+from conf.settings import read_option
+from ops import limits
+from ops.detection import Found, detect
+from ops.npu.diagnosis import has_chip
 from planning.layout import make_layout
+from planning.operators import check_device
 
 _NAMES = {"npu": "Ascend NPU", "cuda": "CUDA GPU"}
 _WAYS_ON = "To go on here, add dry_run=true to print the plan, or rehearse=true to try the job on CPU ranks."
@@ -14,21 +18,31 @@ _WAYS_ON = "To go on here, add dry_run=true to print the plan, or rehearse=true 
 
 @dataclass(frozen=True)
 class Placement:
-    device: DeviceType
+    found: Found
     layout: Layout
     precision: Precision
     memory_gib: float | None
     memory_is_shared: bool  # by all ranks, as a host's is
+    peak_tflops: float | None
+    environment: dict[str, str]
+    warnings: list[str]
+
+    @property
+    def device(self) -> DeviceType:
+        return self.found.device
 
 
 def place(settings: Settings) -> Placement:
-    hardware = settings.hardware
-    found = detect(None if hardware.device == "auto" else hardware.device)
+    hardware, is_real = settings.hardware, not (settings.dry_run or settings.rehearse)
+    found, warnings = _find_best(is_real) if hardware.device == "auto" else (detect(hardware.device), [])
     on_cpu = found.device == "cpu"
     layout = make_layout(settings, accelerators=0 if on_cpu else found.count)
-    if not (on_cpu or settings.dry_run or settings.rehearse):
+    check_device(settings, found.device)
+    if settings.fp8 and (reason := limits.fp8(found)):
+        raise UserError(f"fp8={settings.fp8.format} cannot run: {reason}. Set fp8=none.")
+    if is_real and not on_cpu:
         if not found.count:
-            raise UserError(f"This machine has no {_NAMES[found.device]}: {found.why_none}. {_WAYS_ON}")
+            raise UserError(f"This machine has no working {_NAMES[found.device]}: {found.why_none}. {_WAYS_ON}")
         if layout.world_size > found.count:
             raise UserError(
                 f"The job needs {layout.world_size} devices, but this machine shows {found.count}. "
@@ -37,5 +51,27 @@ def place(settings: Settings) -> Placement:
     precision = settings.train.precision
     if precision == "auto":
         precision = "fp32" if on_cpu else "bf16"
+    environment, peak_tflops = hardware.env, hardware.peak_tflops
+    if hardware.device == "auto" and found.device == "npu":
+        ascend = read_option("hardware", "ascend")
+        environment = {name: str(value) for name, value in ascend["env"].items()} | environment
+        peak_tflops = peak_tflops or (ascend["peak_tflops"] if "910" in found.name else None)
     memory = hardware.memory_gib or found.memory_gib
-    return Placement(found.device, layout, precision, memory, on_cpu and not hardware.memory_gib)
+    if found.count and not on_cpu and not settings.was_typed("hardware.memory_gib"):
+        memory = min(memory or 0, found.memory_gib or 0)  # some cards have half of a preset's memory
+    is_shared = on_cpu and not hardware.memory_gib
+    return Placement(found, layout, precision, memory, is_shared, peak_tflops, environment, warnings)
+
+
+def _find_best(is_real: bool) -> tuple[Found, list[str]]:
+    warnings: list[str] = []
+    for device in ("npu", "cuda"):
+        found = detect(device)
+        if found.count:
+            return found, warnings
+        problem = f"hardware=auto found no working {_NAMES[device]}: {found.why_none}."
+        if is_real and device == "npu" and has_chip():
+            raise UserError(f"{problem} To train on the CPU all the same, set hardware=cpu.")
+        if found.is_broken:
+            warnings.append(problem)
+    return detect("cpu"), warnings

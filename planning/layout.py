@@ -50,7 +50,10 @@ class Shape:
             )
         first = len(config["vision_config"][injections]) if injections else 0
         layers = text["num_hidden_layers"]
-        return cls(layers, min(max(first, 1), layers), {what: text[key] for key, what in _SPLIT_BY_TP.items()})
+        sizes = {what: text[key] for key, what in _SPLIT_BY_TP.items()}
+        if family_of(config).experts:
+            sizes["units an expert"] = text["moe_intermediate_size"]
+        return cls(layers, min(max(first, 1), layers), sizes)
 
 
 def check_model_split(parallel: Parallel, shape: Shape) -> None:

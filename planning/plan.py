@@ -7,8 +7,11 @@ from conf.schema import Recompute, Settings
 from data.store import RowStore
 from models.checkpoint_files import StoredWeights
 from models.source import Source
+from ops.registry import Kernels
+from ops.traits import Traits
 from planning.costs import Flops
 from planning.hardware import Placement
+from planning.operators import Choice
 
 _MEMORY_COUNTS = "weights, gradients and optimizer state; activations come on top"
 
@@ -21,6 +24,9 @@ class Plan:
     weights: StoredWeights | None  # None: random, or not looked for
     store: RowStore
     stage_layers: list[range]
+    traits: Traits
+    operators: dict[str, Choice]
+    fp8_layers: list[str]
     recompute: Recompute
     epochs: int | None
     steps: int
@@ -29,6 +35,10 @@ class Plan:
     flops: Flops
     stage_memory_gib: list[float]
     warnings: list[str]
+
+    @property
+    def kernels(self) -> Kernels:
+        return {key: choice.kernel for key, choice in self.operators.items()}
 
     @property
     def needed_gib(self) -> float:
@@ -56,7 +66,9 @@ class Plan:
             "layout": {axis: getattr(layout, axis) for axis in ("dp", "tp", "pp", "cp", "ep")},
             "data_parallel": layout.data_parallel,
             "stage_layers": [len(layers) for layers in self.stage_layers],
-            "ops": self.settings.ops_implementation.model_dump(),
+            "ops": {key: kernel.name for key, kernel in self.kernels.items()},
+            "pinned_ops": {key: op.pinned_because for key, op in self.operators.items() if op.pinned_because},
+            "fp8_layers": len(self.fp8_layers),
             "rows": self.store.rows,
             "steps": self.steps,
             "memory_gib": max(self.stage_memory_gib),
@@ -75,11 +87,12 @@ class Plan:
         holder = "the host's" if self.placement.memory_is_shared else "a device's"
         capacity = f" of {holder} {self.placement.memory_gib:.0f} GiB" if self.placement.memory_gib else ""
         stages = " + ".join(str(len(layers)) for layers in self.stage_layers)
-        operators = [f"{key}: {choice}" for key, choice in settings.ops_implementation]
+        operators = [f"{key}: {choice.describe()}" for key, choice in self.operators.items()]
+        fp8 = f", FP8 ({settings.fp8.format}) in {len(self.fp8_layers)} linear layers" if settings.fp8 else ""
         lines = {
             "model": f"{name}{revision} ({self.source.config['model_type']}, {start})",
             "parameters": f"{self.parameters:,}, of which {self.trainable_parameters:,} train",
-            "devices": f"{layout.world_size} x {self.placement.device}, {self.placement.precision}",
+            "devices": f"{layout.world_size} x {self.placement.device}, {self.placement.precision}{fp8}",
             "recompute": self.recompute,
             "layout": f"dp {layout.dp} ({layout.data_parallel}) x tp {layout.tp} x pp {layout.pp} ({stages} layers)",
             "memory": f"at least {self.needed_gib:.2f} GiB{capacity} ({_MEMORY_COUNTS})",

@@ -17,10 +17,14 @@ from models.checkpoint_files import has_weights, list_tensors, match_weights, ti
 from models.overrides import check_overrides
 from models.processing import load_encoder
 from models.source import Source, fetch_weights, find_source, merge
+from models.traits import read_traits, split_for_fp8
+from ops.fp8 import ALIGNMENT
+from ops.traits import Traits
 from planning.checks import check_component, import_target
 from planning.costs import Flops, state_gib
 from planning.hardware import Placement
 from planning.layout import Shape, check_model_split, split_layers
+from planning.operators import choose_operators
 from planning.plan import Plan
 from planning.trial import try_rows
 
@@ -68,7 +72,7 @@ def _count(settings: Settings, placement: Placement, source: Source, store: RowS
     model = build_skeleton(settings.model.target, source.config, frozen)
     if "language" in frozen and not store.images:
         raise UserError("model.freeze includes language, and the data has no images, so nothing would train.")
-    warnings = _check_length(settings.data.max_length, model.config.get_text_config())
+    warnings = placement.warnings + _check_length(settings.data.max_length, model.config.get_text_config())
     if settings.model.path and source.folder is None:
         warnings.append(f"{settings.model.path} is not on this machine, so the plan uses the preset's architecture.")
     if source.family.tower and not store.images and not {"vision", "projector"} <= set(frozen):
@@ -77,13 +81,16 @@ def _count(settings: Settings, placement: Placement, source: Source, store: RowS
         )
     warnings += [
         f"hardware.env.{name} is not used, because your shell sets {name} to something else."
-        for name in overruled_variables(settings.hardware.env)
+        for name in overruled_variables(placement.environment)
     ]
     vision = None
     if source.tokenizer_folder:
         encoder, vision = load_encoder(source.tokenizer_folder, source.config, settings.data.max_length)
         warnings += try_rows(settings.task.bind()(), encoder, store)
 
+    layout, pack_tokens = placement.layout, train.micro_batch_size * settings.data.max_length
+    traits = read_traits(model, source.family, layout.tp, placement.precision, pack_tokens)
+    fp8_layers = _choose_fp8_layers(model, source, traits, layout.tp, warnings) if settings.fp8 else []
     epochs = train.epochs or (None if train.max_steps else 1)
     epoch_steps = math.ceil(store.rows / train.global_batch_size)
     tower_trains = source.family.tower is not None and "vision" not in frozen
@@ -95,6 +102,9 @@ def _count(settings: Settings, placement: Placement, source: Source, store: RowS
         weights=None,
         store=store,
         stage_layers=stage_layers,
+        traits=traits,
+        operators=choose_operators(settings, placement.found, traits),
+        fp8_layers=fp8_layers,
         # The token limit does not bound a tower's activations: one token may stand for 16 patches.
         recompute=("vision" if tower_trains else "none") if train.recompute == "auto" else train.recompute,
         epochs=epochs,
@@ -123,6 +133,18 @@ def _with_weights(plan: Plan) -> Plan:
             f"{weights.unused[0]}. They are neither trained nor exported."
         )
     return replace(plan, source=source, weights=weights)
+
+
+def _choose_fp8_layers(model: Any, source: Source, traits: Traits, tp: int, warnings: list[str]) -> list[str]:
+    suited, unsuited = split_for_fp8(model, source.family, tp)
+    rule = f"FP8 needs a linear layer's sides to be multiples of {ALIGNMENT} on each rank"
+    if not suited:
+        raise UserError(f"{rule}, and none of this model's are. Set fp8=none, or lower parallel.tp.")
+    if unsuited:
+        warnings.append(f"{rule}. {len(unsuited)} stay in {traits.precision}, such as {unsuited[0]}.")
+    if traits.experts:
+        warnings.append(f"FP8 covers linear layers only. The experts stay in {traits.precision}.")
+    return suited
 
 
 def _check_length(max_length: int, text_config: Any) -> list[str]:

@@ -41,6 +41,8 @@ def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
     twin = settings.changed(
         model={"path": str(folder), "tokenizer_path": None, "revision": None, "config": {}},
         hardware={"device": "cpu", "devices": None, "memory_gib": None, "peak_tflops": None, "env": {}},
+        ops_implementation=_cpu_operators(real),
+        fp8=None,
         parallel={"dp": min(layout.dp, 2), "tp": min(layout.tp, 2), "pp": min(layout.pp, 2)},
         data={"max_length": max_length, "workers": min(settings.data.workers, 1)},
         train={
@@ -52,6 +54,12 @@ def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
         output_dir=output_dir,
     )
     return make_plan(twin, place(twin), scratch, real.store)
+
+
+def _cpu_operators(real: Plan) -> dict[str, str]:
+    """The job's own kernels where they are made for a CPU, and the portable ones for the rest."""
+    is_own = real.placement.device == "cpu"
+    return {key: kernel.name if is_own or kernel.name == "eager" else "auto" for key, kernel in real.kernels.items()}
 
 
 def _longest_prompt(encoder: SampleEncoder, store: RowStore) -> int:
@@ -68,6 +76,7 @@ def not_checked(real: Plan) -> str:
     """What a rehearsal of this job cannot show."""
     gaps = [f"the {real.placement.device} kernels and collectives"] if real.placement.device != "cpu" else []
     gaps += ["bf16 rounding"] if real.placement.precision == "bf16" else []
+    gaps += ["FP8"] if real.settings.fp8 else []
     gaps += ["the real tokenizer and chat template"] if real.source.tokenizer_folder is None else []
     gaps += ["the real weights"] if real.settings.model.pretrained else []
     return ", ".join([*gaps, "dropout", "and memory and speed at real sizes and lengths"])

@@ -29,7 +29,7 @@ class CheckSweep(Callback):
                 composed = compose(config_name, job)
                 # Hydra's own values, such as the job's number, do not exist yet.
                 if "${hydra:" not in OmegaConf.to_yaml(composed):
-                    settings = read_settings(composed)
+                    settings = read_settings(composed, job)
                     with added_environment(settings.hardware.env):
                         check_settings(settings)
             except (UserError, CompactHydraException) as error:

@@ -41,7 +41,7 @@ def _rehearse_rank(plan: Plan, rank: Rank) -> None:
 
 def _stock_model(plan: Plan) -> Any:
     skeleton = build_skeleton(plan.settings.model.target, plan.source.config, plan.settings.model.freeze)
-    stock = type(skeleton).from_pretrained(plan.source.folder, dtype=torch.float32)
+    stock = type(skeleton).from_pretrained(plan.source.folder, dtype=torch.float32, experts_implementation="eager")
     for name, parameter in stock.named_parameters():
         parameter.requires_grad_(skeleton.get_parameter(name).requires_grad)
     return stock

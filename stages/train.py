@@ -1,5 +1,6 @@
 """One rank's part in training: assemble the trainer from the plan, run it, and export."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +19,8 @@ from models.sharding import shard_model
 from models.stage import Stage
 from models.vision.adapter import VisionAdapter
 from ops.device import DTYPES, measure_tflops, start_device
+from ops.fp8 import DelayedScaling
+from ops.self_check import check_kernels
 from parallel.mesh import Mesh
 from planning.plan import Plan
 from stages.export import export
@@ -30,6 +33,8 @@ from training.metrics import Metrics
 from training.optimizer import parameter_groups
 from training.progress import Progress
 from training.tasks import Task
+
+log = logging.getLogger("upslope")
 
 
 def train(plan: Plan, rank: Rank) -> None:
@@ -60,6 +65,7 @@ def build_trainer(plan: Plan, mesh: Mesh) -> Trainer:
     settings = plan.settings
     assert plan.source.tokenizer_folder is not None
     encoder, vision = load_encoder(plan.source.tokenizer_folder, plan.source.config, settings.data.max_length)
+    _check_kernels(plan, mesh)
     stage = _build_stage(plan, mesh, vision)
     task = settings.task.bind()()
     return Trainer(
@@ -73,20 +79,32 @@ def build_trainer(plan: Plan, mesh: Mesh) -> Trainer:
     )
 
 
+def _check_kernels(plan: Plan, mesh: Mesh) -> None:
+    wanted = plan.settings.hardware.self_check
+    if wanted is True or (wanted == "auto" and mesh.device.type != "cpu"):
+        count = check_kernels(plan.kernels, plan.traits, mesh.device)
+        mesh.exchange("checked")
+        log.info(f"The self-check passed: {count} kernel(s) equal eager's on every rank, forward and backward.")
+
+
 def _build_stage(plan: Plan, mesh: Mesh, vision: VisionAdapter | None) -> Stage:
     settings = plan.settings
     skeleton = partial(build_skeleton, settings.model.target, plan.source.config, settings.model.freeze)
-    return shard_model(
+    stage = shard_model(
         skeleton(),
         plan.source.family,
         vision,
         layers=plan.stage_layers[mesh.pp_rank],
         mesh=mesh,
-        operators=settings.ops_implementation,
+        kernels=plan.kernels,
         dtype=DTYPES[plan.placement.precision],
         recompute=plan.recompute,
         fill=partial(fill_model, skeleton=skeleton(), weights=plan.weights, seed=settings.seed),
     )
+    layers = [module for name, module in stage.model.named_modules() if name in plan.fp8_layers]
+    if settings.fp8 and layers:
+        stage.fp8 = DelayedScaling(settings.fp8, layers, mesh.device)
+    return stage
 
 
 def _build_feed(plan: Plan, mesh: Mesh, task: Task, encoder: SampleEncoder) -> Feed:
@@ -113,7 +131,7 @@ def _build_feed(plan: Plan, mesh: Mesh, task: Task, encoder: SampleEncoder) -> F
 
 def _reporters(plan: Plan, stage: Stage) -> list[Callback]:
     settings, mesh, leads = plan.settings, stage.mesh, dist.get_rank() == 0
-    peak_tflops = sum(mesh.exchange(settings.hardware.peak_tflops or measure_tflops(mesh.device, stage.dtype)))
+    peak_tflops = sum(mesh.exchange(plan.placement.peak_tflops or measure_tflops(mesh.device, stage.dtype)))
     progress = Progress(plan.steps, settings.train.log_steps) if leads else None
     metrics = Metrics(
         settings.output_dir / "metrics.jsonl", progress, mesh, lambda step: plan.flops.count(step.sizes), peak_tflops

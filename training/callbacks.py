@@ -11,6 +11,7 @@ class Result:
     loss: float
     grad_norm: float  # before clipping
     lr: float
+    parts: dict[str, float]  # of the loss, beside the task's
 
 
 class Callback:

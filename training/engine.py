@@ -26,8 +26,8 @@ class Engine:
     stage: Stage
     seed: int
 
-    def compute_gradients(self, task: Task, step: Step, number: int) -> tuple[float, float]:
-        """Leave the whole step's gradients on the weights, and return its loss and their norm on every rank."""
+    def compute_gradients(self, task: Task, step: Step, number: int) -> tuple[dict[str, float], float]:
+        """Leave the whole step's gradients on the weights, and return its losses and their norm on every rank."""
         stage, mesh = self.stage, self.stage.mesh
         divisor = task.divisor(step)
         total = torch.zeros((), device=mesh.device)
@@ -37,14 +37,19 @@ class Engine:
             total.add_(loss.detach())
             return loss
 
-        self._run(step.batches, score, number)
+        self._run(step.batches, score, number, step.tokens)
+        if stage.fp8:
+            stage.fp8.end_step(number, mesh.stage_groups)
         reduce_tp_replicas(stage.parameters(), head_norm_parameters(stage), mesh)
         if stage.is_tied and mesh.is_first_stage != mesh.is_last_stage:
             reduce_tied(stage.model.get_submodule(stage.head_name).weight, mesh)
-        shares = torch.stack([total * (mesh.tp_rank == 0), squared_norm_share(stage.own_parameters().values(), mesh)])
+        balancing = sum((loss for part in stage.balances for loss in part.losses.values()), torch.zeros_like(total))
+        losses = [share * (mesh.tp_rank == 0) for share in (total + balancing, balancing)]
+        shares = torch.stack([*losses, squared_norm_share(stage.own_parameters().values(), mesh)])
         dist.all_reduce(shares)
-        loss, squared_norm = shares.tolist()  # the step's one wait for the device
-        return loss, math.sqrt(squared_norm)
+        loss, of_balancing, squared_norm = shares.tolist()  # the step's one wait for the device
+        parts = {"load_balancing_loss": of_balancing} if stage.balancing_weight else {}
+        return {"loss": loss} | parts, math.sqrt(squared_norm)
 
     @torch.no_grad()
     def log_probs(self, batches: Sequence[Batch]) -> list[Tensor]:
@@ -56,7 +61,7 @@ class Engine:
             return results[-1].sum()
 
         self.stage.eval()
-        self._run(batches, score, number=0)
+        self._run(batches, score, number=0, tokens=None)
         self.stage.train()
         return results
 
@@ -66,12 +71,12 @@ class Engine:
             [local(p.grad) for p in self.stage.parameters() if p.grad is not None] or [Tensor()], factor
         )
 
-    def _run(self, batches: Sequence[Batch], score: Score, number: int) -> None:
+    def _run(self, batches: Sequence[Batch], score: Score, number: int, tokens: int | None) -> None:
         stage, mesh = self.stage, self.stage.mesh
         backward = torch.is_grad_enabled()
         # TP ranks share a seed, because they must draw the same numbers wherever they replicate work.
         stage.load_step(
-            batches, score, lambda index: seed_everything(self.seed, number, index, mesh.pp_rank, mesh.dp_rank)
+            batches, score, lambda index: seed_everything(self.seed, number, index, mesh.pp_rank, mesh.dp_rank), tokens
         )
         if mesh.layout.pp > 1:
             buffer = torch.empty(stage.buffer_tokens, stage.width, dtype=stage.dtype, device="meta")

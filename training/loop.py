@@ -41,13 +41,14 @@ class Trainer:
                 callback.on_end()
 
     def _step(self, step: Step, number: int, callbacks: Sequence[Callback]) -> None:
-        loss, grad_norm = self.engine.compute_gradients(self.task, step, number)
+        losses, grad_norm = self.engine.compute_gradients(self.task, step, number)
+        loss = losses.pop("loss")
         if not math.isfinite(loss + grad_norm):
             raise RunError(
                 f"Step {number} has loss {loss} and gradient norm {grad_norm}, so training stops before the update. "
                 "Lower optimizer.lr, or check the model's weights."
             )
-        result = Result(number, loss, grad_norm, self.schedule(number))
+        result = Result(number, loss, grad_norm, self.schedule(number), losses)
         for callback in callbacks:
             callback.on_gradients(step, result)
         if self.max_grad_norm is not None and grad_norm > self.max_grad_norm:

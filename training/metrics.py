@@ -36,7 +36,7 @@ class Metrics(Callback):
             "tokens_per_s": step.tokens / seconds,
             "mfu": self.flops(step) / seconds / (self.peak_tflops * 1e12),
             "peak_memory_mib": round(memory, 1),
-        }
+        } | result.parts
         with self.path.open("a") as file:
             file.write(json.dumps(row) + "\n")
         self.progress.show(row)

@@ -1,6 +1,7 @@
 """Compares a sharded run, step by step, with the stock model in one process."""
 
 import logging
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import Tensor
 from conf.errors import RunError
 from data.feed import Step
 from data.images import decode_picture
+from models.checkpoint_files import stock_shape
+from models.families import balancing_weight
 from parallel.shards import gather
 from training.callbacks import Callback, Result
 from training.loop import Trainer
@@ -39,12 +42,12 @@ class StockCheck(Callback):
         if result.number == 1 and self.pretrained:
             self._require_equal(weights, self.stock, "after loading")
         self.stock.load_state_dict(weights, strict=False)
-        loss = self._stock_backward(step)
+        loss, cross_entropy = self._stock_backward(step)
         expected = {name: p.grad for name, p in self.stock.named_parameters() if p.grad is not None}
         norm = sum(float(gradient.double().square().sum()) for gradient in expected.values()) ** 0.5
         errors = {
             "the loss": abs(result.loss - loss) / loss,
-            "the forward-only loss": abs(forward_only - loss) / loss,
+            "the forward-only loss": abs(forward_only - cross_entropy) / cross_entropy,
             "the gradient norm": abs(result.grad_norm - norm) / (norm or 1),
         } | _gradient_errors(gradients, expected)
         worst = max(errors, key=lambda name: errors[name])
@@ -70,24 +73,36 @@ class StockCheck(Callback):
     def _collect(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Whole tensors from all stages, on rank 0."""
         mesh = self.stage.mesh
-        whole = {name: gather(tensor) for name, tensor in tensors.items()}
+        whole = {name: gather(tensor).view(stock_shape(name, tensor)) for name, tensor in tensors.items()}
         parts: Any = [None] * mesh.layout.world_size if self.stock is not None else None
         dist.gather_object(whole if mesh.dp_rank == mesh.tp_rank == 0 else {}, parts)
         return {name: tensor for part in parts or () for name, tensor in part.items()}
 
-    def _stock_backward(self, step: Step) -> float:
+    def _stock_backward(self, step: Step) -> tuple[float, float]:
+        """The loss, and the cross-entropy in it."""
         self.stock.zero_grad()
-        total = 0.0
+        total = total_cross_entropy = 0.0
         for sample in (sample for size in step.sizes for sample in self.trainer.feed.samples(size.row)):
             ids, labels = torch.from_numpy(sample.ids)[None], torch.from_numpy(sample.labelled).nonzero()[:, 0]
             images = [decode_picture(picture) for _, picture in sample.pictures]
             inputs = self.stage.vision.stock_inputs(images, ids) if self.stage.vision and images else {}
-            logits = self.stock(input_ids=ids, logits_to_keep=labels - 1, use_cache=False, **inputs).logits[0]
-            loss = F.cross_entropy(logits, ids[0, labels], reduction="sum") / step.labels
+            output = self.stock(input_ids=ids, logits_to_keep=labels - 1, use_cache=False, **inputs)
+            cross_entropy = F.cross_entropy(output.logits[0], ids[0, labels], reduction="sum") / step.labels
+            loss = cross_entropy + self._stock_balancing(output) * ids.numel() / step.tokens
             if loss.requires_grad:
                 loss.backward()
-            total += loss.item()
-        return total
+            total, total_cross_entropy = total + loss.item(), total_cross_entropy + cross_entropy.item()
+        return total, total_cross_entropy
+
+    def _stock_balancing(self, output: Any) -> Any:
+        config = self.stock.config.get_text_config()
+        if not (weight := balancing_weight(self.stage.family, config)):
+            return 0.0
+        of_layer = sys.modules[type(self.stock).__module__].load_balancing_loss_func
+        losses = [
+            of_layer((logits,), config.num_experts, config.num_experts_per_tok) for logits in output.router_logits
+        ]
+        return weight * sum(losses) / len(losses)
 
 
 def _gradient_errors(gradients: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:

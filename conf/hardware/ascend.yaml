@@ -1,5 +1,13 @@
 # Atlas A2 (910B).
+defaults:
+  - _self_
+  - override /ops_implementation@_global_.ops_implementation: npu
 device: npu
 devices: ${if_set:${parallel.dp},null,8}  # a whole node, unless the layout names its own size
 memory_gib: 64
 peak_tflops: 354
+env:
+  PYTORCH_NPU_ALLOC_CONF: expandable_segments:True  # packs of varying length would fragment the memory
+  HCCL_CONNECT_TIMEOUT: 1800  # ranks reach their first collective minutes apart when they load large weights
+  TASK_QUEUE_ENABLE: 2
+  CPU_AFFINITY_CONF: 1

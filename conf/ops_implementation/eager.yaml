@@ -1,4 +1,5 @@
 # Stock transformers code throughout: the reference for every other choice.
+preset: eager
 attn_implementation: eager
 moe_implementation: eager
 cross_entropy_loss_implementation: eager

@@ -1,4 +1,4 @@
-"""Qwen3-VL: any resolution, three-axis rotary positions, and features added again after the first layers."""
+"""Qwen3-VL and Qwen3.5: any resolution, and three-axis rotary positions."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,7 +16,7 @@ from data.conversation import Picture
 from models.vision.adapter import VisionAdapter, put_features
 
 
-class Qwen3VLVision(VisionAdapter):
+class QwenVision(VisionAdapter):
     def __init__(self, config: Any, tokenizer: Any, folder: Path) -> None:
         # The full processor needs torchvision, for video alone.
         self.processor: Any = Qwen2VLImageProcessorPil.from_pretrained(folder)
@@ -66,9 +66,21 @@ class Qwen3VLVision(VisionAdapter):
         return {**self.processor(images, return_tensors="pt"), "mm_token_type_ids": (ids == self.image_token_id).int()}
 
     def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Tensor) -> dict[str, Any]:
-        read_by_host = ("grid_thw", "cu_seqlens")
-        moved = {name: t.to(text.device, non_blocking=True) for name, t in pixels.items() if name not in read_by_host}
-        features = model.model.visual(**pixels | moved)
+        return {"inputs_embeds": put_features(text, places, _run_tower(model, pixels, text).pooler_output)}
+
+    def _grid(self, picture: Picture) -> tuple[int, int]:
+        size = self.processor.size
+        height, width = smart_resize(
+            picture.height, picture.width, self.token_side, size.shortest_edge, size.longest_edge
+        )
+        return height // self.token_side, width // self.token_side
+
+
+class DeepStackVision(QwenVision):
+    """Qwen3-VL adds features again after its first layers."""
+
+    def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Tensor) -> dict[str, Any]:
+        features = _run_tower(model, pixels, text)
         # The stock method indexes by a mask, which makes the host wait to learn the result's size.
         model.model.language_model._deepstack_process = partial(put_features, add=True)
         return {
@@ -77,9 +89,8 @@ class Qwen3VLVision(VisionAdapter):
             "deepstack_visual_embeds": features.deepstack_features,
         }
 
-    def _grid(self, picture: Picture) -> tuple[int, int]:
-        size = self.processor.size
-        height, width = smart_resize(
-            picture.height, picture.width, self.token_side, size.shortest_edge, size.longest_edge
-        )
-        return height // self.token_side, width // self.token_side
+
+def _run_tower(model: Any, pixels: dict[str, Tensor], text: Tensor) -> Any:
+    read_by_host = ("grid_thw", "cu_seqlens")
+    moved = {name: t.to(text.device, non_blocking=True) for name, t in pixels.items() if name not in read_by_host}
+    return model.model.visual(**pixels | moved)

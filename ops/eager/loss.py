@@ -13,4 +13,4 @@ class FullLogits(Predictions):
         logits = F.linear(enter_shards(self.hidden, head.group), head.weight).float()
         ids_after = head.vocabulary - head.first_id - len(head.weight)
         logits = sum_shards(F.pad(logits, (head.first_id, ids_after)), head.group)
-        return logits.log_softmax(-1).gather(1, self.targets[:, None])[:, 0]
+        return -F.cross_entropy(logits, self.targets, reduction="none")

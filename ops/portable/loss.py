@@ -30,6 +30,7 @@ class _Softmax:
     def __init__(self, hidden: Tensor, weight: Tensor, targets: Tensor, head: Head) -> None:
         columns = targets[:, None] - head.first_id
         self.is_local = ((columns >= 0) & (columns < len(weight))).float()
+        self.counts = (targets[:, None] >= 0).float()
         self.columns = columns.clamp(0, len(weight) - 1)
         logits = (hidden @ weight.T).float()
         largest = logits.amax(1, keepdim=True)
@@ -41,11 +42,11 @@ class _Softmax:
         if head.group is not None:
             dist.all_reduce(sums, group=head.group)
         picked, self.total = sums
-        self.log_probs = (picked - self.total.log())[:, 0]
+        self.log_probs = (picked - self.total.log() * self.counts)[:, 0]
 
     def logit_gradient(self, upstream: Tensor | float) -> Tensor:
         """The gradient of `upstream * log_probs`. This consumes the softmax."""
-        gradient = self.exponentials.mul_(-upstream / self.total)
+        gradient = self.exponentials.mul_(-upstream * self.counts / self.total)
         return gradient.scatter_add_(1, self.columns, self.is_local * upstream)
 
 

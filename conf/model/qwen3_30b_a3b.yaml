@@ -1,0 +1,20 @@
+name: qwen3_30b_a3b
+path: Qwen/Qwen3-30B-A3B
+architecture:
+  model_type: qwen3_moe
+  tie_word_embeddings: false
+  vocab_size: 151936
+  hidden_size: 2048
+  intermediate_size: 6144
+  num_hidden_layers: 48
+  num_attention_heads: 32
+  num_key_value_heads: 4
+  head_dim: 128
+  max_position_embeddings: 40960
+  rms_norm_eps: 1e-6
+  rope_theta: 1000000
+  num_experts: 128
+  num_experts_per_tok: 8
+  moe_intermediate_size: 768
+  norm_topk_prob: true
+  router_aux_loss_coef: 0.001

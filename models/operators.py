@@ -1,0 +1,136 @@
+"""Puts the chosen kernels into one model instance. Other instances of its classes are untouched."""
+
+import inspect
+import types
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from models.families import Family
+from ops.eager.attention import Pattern
+from ops.portable.patches import embed_patches
+from ops.registry import Kernels
+from parallel.shards import local
+
+
+def install_operators(model: Any, family: Family, kernels: Kernels) -> None:
+    def kernel(operator: str) -> Any:
+        return kernels[f"{operator}_implementation"].load()
+
+    def is_changed(operator: str) -> bool:
+        return kernels[f"{operator}_implementation"].name != "eager"
+
+    if is_changed("attn"):
+        # Under a name with no mask function, transformers builds no mask. "flash" makes a tower pass all its images.
+        name = "flash_" + kernels["attn_implementation"].path.replace(".", "_")
+        AttentionInterface.register(name, partial(_attend, kernel("attn")))
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                # Not set_attn_implementation, which would look for a package of that name.
+                module.config._attn_implementation = name
+    for module in model.modules():
+        kind = type(module).__name__
+        if kind.endswith("RMSNorm") and is_changed("rms_norm"):
+            module.forward = partial(_norm, kernel("rms_norm"), module, family.zero_centred_norms)
+        elif kind.endswith("RMSNormGated") and is_changed("rms_norm_gated"):
+            module.forward = partial(_gated_norm, kernel("rms_norm_gated"), module)
+        elif hasattr(module, "gate_proj") and is_changed("swiglu_mlp"):
+            module.forward = partial(_mlp, kernel("swiglu_mlp"), module)
+        elif kind.endswith("Attention") and is_changed("rotary_pos_emb"):
+            adapters: dict[str, Any] = {"apply_rotary_pos_emb": _rotate, "apply_rotary_pos_emb_vision": _rotate_patches}
+            called = adapters.keys() & _stock_forward(module).__code__.co_names
+            _rebind(module, {name: partial(adapters[name], kernel("rotary_pos_emb")) for name in called})
+        # The rest is replaced under eager too: stock code would leak between samples, or not take sharded weights.
+        elif kind.endswith("Experts"):
+            module.forward = partial(_experts, kernel("moe"), module)
+        elif kind.endswith("GatedDeltaNet"):
+            functions = {
+                "causal_conv1d_forward": partial(_convolve, kernel("causal_conv1d")),
+                "torch_chunk_gated_delta_rule": partial(_delta_rule, kernel("chunk_gated_delta_rule")),
+            }
+            _rebind(module, functions)
+        elif isinstance(module, nn.Conv2d | nn.Conv3d) and module.stride == module.kernel_size:
+            module.forward = partial(embed_patches, module)  # type: ignore[method-assign]
+
+
+def _stock_forward(module: nn.Module) -> Any:
+    return inspect.unwrap(type(module).forward)
+
+
+def _rebind(module: nn.Module, functions: dict[str, Any]) -> None:
+    """Give one instance its class's own forward code, with some of the global functions that it calls replaced."""
+    stock = _stock_forward(module)
+    if missing := functions.keys() - stock.__code__.co_names:
+        raise RuntimeError(f"{type(module).__name__} does not call {missing}. Install the pinned transformers.")
+    forward = types.FunctionType(
+        stock.__code__, stock.__globals__ | functions, stock.__name__, stock.__defaults__, stock.__closure__
+    )
+    forward.__kwdefaults__ = stock.__kwdefaults__
+    module.forward = types.MethodType(forward, module)
+
+
+def _attend(
+    kernel: Any,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    scaling: float,
+    dropout: float = 0.0,
+    is_causal: bool = True,
+    sliding_window: int | None = None,
+    sample_lengths: Sequence[int] | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """A decoder names its samples' lengths. A tower gives its images' ends, on the host, or has one image a row."""
+    if is_causal and sample_lengths is None:
+        raise RuntimeError(f"{type(module).__name__} was not told where its packed samples end.")
+    lengths = cu_seq_lens_q.diff().tolist() if cu_seq_lens_q is not None else list(sample_lengths or [query.shape[2]])
+    pattern = Pattern(lengths, is_causal, scaling, sliding_window, dropout)
+    return kernel(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), pattern), None
+
+
+def _norm(kernel: Any, module: Any, zero_centred: bool, hidden: Tensor) -> Any:
+    return kernel(hidden, module.weight, module.eps if zero_centred else module.variance_epsilon, zero_centred)
+
+
+def _gated_norm(kernel: Any, module: Any, hidden: Tensor, gate: Tensor) -> Any:
+    return kernel(hidden, gate, module.weight, module.variance_epsilon)
+
+
+def _mlp(kernel: Any, module: Any, hidden: Tensor) -> Any:
+    return module.down_proj(kernel(module.gate_proj(hidden), module.up_proj(hidden)))
+
+
+def _rotate(kernel: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    cos, sin = (angles.expand(len(query), -1, -1) for angles in (cos, sin))
+    query, key = kernel(query.transpose(1, 2), key.transpose(1, 2), cos, sin)
+    return query.transpose(1, 2), key.transpose(1, 2)
+
+
+def _rotate_patches(kernel: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """In fp32, as the stock tower does it."""
+    return tuple(turned[0].to(inputs[0].dtype) for turned in kernel(*(tensor.float()[None] for tensor in inputs)))
+
+
+def _experts(kernel: Any, module: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Any:
+    gate_up, down = local(module.gate_up_proj).flatten(1, 2), local(module.down_proj)
+    return kernel(hidden, chosen, shares, gate_up, down, module.act_fn)
+
+
+def _convolve(
+    kernel: Any, convolution: Any, hidden: Tensor, *_: Any, activation: str, sample_lengths: list[int], **__: Any
+) -> Any:
+    return kernel(hidden.transpose(1, 2), convolution.weight[:, 0], activation, sample_lengths).transpose(1, 2)
+
+
+def _delta_rule(
+    kernel: Any, *heads: Tensor, g: Tensor, beta: Tensor, sample_lengths: list[int], **_: Any
+) -> tuple[Tensor, None]:
+    return kernel(*heads, g, beta, sample_lengths), None

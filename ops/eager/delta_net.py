@@ -1,0 +1,23 @@
+"""transformers' own convolution and delta rule, run on each packed sample by itself so that nothing leaks."""
+
+import inspect
+
+import torch
+from torch import Tensor
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+# Their decorators would switch to another library's kernels wherever one is installed.
+_convolve = inspect.unwrap(modeling_qwen3_5.causal_conv1d_fn)
+_delta_rule = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+
+
+def convolve(hidden: Tensor, weight: Tensor, activation: str, lengths: list[int]) -> Tensor:
+    """`hidden` is [rows, tokens, channels], and `weight` is [channels, width]."""
+    samples = hidden.transpose(1, 2).split(lengths, 2)
+    return torch.cat([_convolve(sample, weight, None, activation).transpose(1, 2) for sample in samples], 1)
+
+
+def delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, lengths: list[int]) -> Tensor:
+    """All are [rows, tokens, heads, ...]. `decay` is a logarithm, and queries and keys get a unit length."""
+    samples = zip(*(tensor.split(lengths, 1) for tensor in (query, key, value, decay, beta)), strict=True)
+    return torch.cat([_delta_rule(*sample, use_qk_l2norm_in_kernel=True)[0] for sample in samples], 1)

@@ -1,0 +1,43 @@
+"""A mixture of experts, one expert at a time, and the loss that evens out their load."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Activation = Callable[[Tensor], Tensor]
+
+
+def run_experts(
+    hidden: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, activation: Activation
+) -> Tensor:
+    """`hidden` is [tokens, width], and `chosen` and `shares` are [tokens, top k].
+
+    `gate_up` is [experts, 2 x expert width, width], and `down` is [experts, width, expert width].
+    """
+    order = chosen.flatten().argsort(stable=True)
+    tokens = order // chosen.shape[1]
+    counts = count_tokens(chosen, len(down)).sum(0).tolist()
+    outputs = []
+    for rows, first, second in zip(hidden[tokens].split(counts), gate_up, down, strict=True):
+        gate, up = F.linear(rows, first).chunk(2, -1)
+        outputs.append(F.linear(activation(gate) * up, second))
+    weighted = torch.cat(outputs) * shares.flatten()[order, None]
+    return weighted[order.argsort()].unflatten(0, chosen.shape).sum(1)
+
+
+def count_tokens(chosen: Tensor, experts: int) -> Tensor:
+    """[tokens, experts]: whether a token goes to an expert. Unlike `bincount`, this does not wait for the device."""
+    return torch.zeros(len(chosen), experts, dtype=torch.int32, device=chosen.device).scatter_(1, chosen, 1)
+
+
+def imbalance(logits: Tensor, chosen: Tensor, members: Tensor) -> Tensor:
+    """Switch Transformer's loss for each sample by itself, summed with the samples' lengths as weights.
+
+    `members` is [samples, tokens], and says which tokens belong to each sample.
+    """
+    experts = logits.shape[1]
+    counts = members @ count_tokens(chosen, experts).float()
+    probabilities = members @ logits.softmax(-1, dtype=torch.float32)
+    return experts * ((counts * probabilities).sum(1) / members.sum(1).clamp(min=1)).sum()

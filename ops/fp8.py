@@ -1,0 +1,118 @@
+"""Linear layers in FP8 with delayed scaling: a step's scales come from the largest values of the steps before it."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from conf.schema import Fp8
+
+ALIGNMENT = 16  # of every side of a product
+_INPUT, _WEIGHT, _GRADIENT = range(3)
+_GRADIENT_TYPES = {"hybrid": torch.float8_e5m2, "e4m3": torch.float8_e4m3fn}
+
+
+class DelayedScaling(nn.Module):
+    """The scales of a stage's layers, each for its input, its weight and its output's gradient."""
+
+    scales: Tensor
+    history: Tensor
+    amax: Tensor
+
+    def __init__(self, recipe: Fp8, layers: Sequence[nn.Module], device: torch.device) -> None:
+        """From here on, `layers` compute in FP8."""
+        super().__init__()
+        self.recipe = recipe
+        self.types = (torch.float8_e4m3fn, torch.float8_e4m3fn, _GRADIENT_TYPES[recipe.format])
+        # A scale of one would flush most gradients to zero, so the first step only measures.
+        self.is_calibrated = False
+        self.scales = torch.ones(len(layers), 3, device=device)
+        self.history = torch.zeros(len(layers), 3, recipe.amax_history_len, device=device)  # the newest first
+        self.amax = torch.zeros(len(layers), 3, device=device)
+        for index, layer in enumerate(layers):
+            # Views, so that the model's state has them by the layer's name, and one update serves all.
+            layer.register_buffer("fp8_scales", self.scales[index])
+            layer.register_buffer("fp8_amax_history", self.history[index])
+            vars(layer)["product"] = partial(_Product.apply, self, index)
+            if "forward" not in vars(layer):  # TP has its own, which calls `linear` too
+                layer.forward = partial(_whole_linear, layer)
+
+    @torch.no_grad()
+    def end_step(self, number: int, groups: Sequence[dist.ProcessGroup]) -> None:
+        """`groups` span the ranks that hold these layers, so that all get the scales of the whole tensors."""
+        for group in groups:
+            dist.all_reduce(self.amax, dist.ReduceOp.MAX, group=group)
+        self.history.copy_(torch.cat([self.amax[..., None], self.history[..., :-1]], -1))
+        self.amax.zero_()
+        self.is_calibrated = True
+        if (number - 1) % self.recipe.interval:
+            return
+        amax = self.history.amax(-1) if self.recipe.amax_compute_algo == "max" else self.history[..., 0]
+        for kind, dtype in enumerate(self.types):
+            scales = torch.finfo(dtype).max / amax[:, kind] / 2**self.recipe.margin
+            self.scales[:, kind] = scales.where(scales.isfinite() & (scales > 0), self.scales[:, kind])
+
+    def measure(self, tensor: Tensor, index: int, kind: int) -> None:
+        if self.training:
+            self.amax[index, kind].clamp_(min=tensor.abs().amax().float())
+
+    def quantise(self, tensor: Tensor, index: int, kind: int) -> Tensor:
+        self.measure(tensor, index, kind)
+        if not self.is_calibrated:
+            return tensor
+        largest = torch.finfo(self.types[kind]).max
+        return (tensor.float() * self.scales[index, kind]).clamp_(-largest, largest).to(self.types[kind])
+
+
+def linear(layer: nn.Module, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, in FP8 for a layer that has scales. `weight` and `bias` may be one rank's part."""
+    if "product" not in vars(layer):
+        return F.linear(hidden, weight, bias)
+    output = vars(layer)["product"](hidden.flatten(0, -2), weight).unflatten(0, hidden.shape[:-1])
+    return output if bias is None else output + bias
+
+
+def _whole_linear(layer: Any, hidden: Tensor) -> Tensor:
+    return linear(layer, hidden, layer.weight, layer.bias)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scaling: DelayedScaling, index: int, hidden: Tensor, weight: Tensor) -> Tensor:
+        ctx.scaling, ctx.index = scaling, index
+        # The weight's gradient sums over the tokens, which makes them a side of a product too.
+        rows = scaling.quantise(_aligned(hidden), index, _INPUT)
+        # The weight is quantised again later: keeping a copy would undo FSDP2's sharding of it.
+        ctx.save_for_backward(rows, weight)
+        columns = scaling.quantise(weight, index, _WEIGHT).T
+        return _multiply(rows, columns, scaling.scales[index], (_INPUT, _WEIGHT), hidden.dtype)[: len(hidden)]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        scaling, index, dtype = ctx.scaling, ctx.index, upstream.dtype
+        gradient, scales = scaling.quantise(_aligned(upstream), index, _GRADIENT), scaling.scales[index]
+        of_hidden = of_weight = None
+        if ctx.needs_input_grad[2]:
+            columns = scaling.quantise(weight, index, _WEIGHT)
+            of_hidden = _multiply(gradient, columns, scales, (_GRADIENT, _WEIGHT), dtype)[: len(upstream)]
+        if ctx.needs_input_grad[3]:
+            of_weight = _multiply(gradient.T, rows, scales, (_GRADIENT, _INPUT), dtype)
+        return None, None, of_hidden, of_weight
+
+
+def _aligned(rows: Tensor) -> Tensor:
+    return F.pad(rows, (0, 0, 0, -len(rows) % ALIGNMENT))
+
+
+def _multiply(left: Tensor, right: Tensor, scales: Tensor, kinds: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    if left.dtype == dtype:
+        return left @ right
+    # The kernel takes the left matrix by rows, and the right one by columns.
+    return torch._scaled_mm(
+        left.contiguous(), right.T.contiguous().T, 1 / scales[kinds[0]], 1 / scales[kinds[1]], out_dtype=dtype
+    )

@@ -1,0 +1,13 @@
+"""Where the samples of a micro-batch end, as variable-length kernels take it."""
+
+import functools
+import itertools
+
+import torch
+from torch import Tensor
+
+
+@functools.lru_cache(maxsize=64)
+def boundaries(lengths: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zero, then each sample's end. All layers share one copy on the device."""
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=dtype).to(device, non_blocking=True)

@@ -1,0 +1,50 @@
+"""Runs each chosen kernel against eager on the device at hand, forward and backward, before any training."""
+
+import torch
+from torch import Tensor
+
+from conf.errors import RunError
+from ops.device import DTYPES
+from ops.registry import KERNELS, Kernel, Kernels, find_kernel
+from ops.traits import Traits
+from ops.trials import Trial, Trials
+
+# Of a tensor's largest element. bf16 rounds by 0.4% at each step, and a wrong mask or scale is off by tens of percent.
+TOLERANCES = {"fp32": 1e-4, "bf16": 4e-2}
+_LENGTHS = [70, 2, 27, 1, 33]  # odd ones, and one that spans two of a delta rule's chunks
+_MOST_EXPERTS = 4
+
+
+def check_kernels(kernels: Kernels, model: Traits, device: torch.device) -> int:
+    """Return how many kernels were tried, or stop the run at the first that is wrong."""
+    tried = {key: kernel for key, kernel in kernels.items() if kernel.name != "eager" and model.uses(key)}
+    for key, kernel in tried.items():
+        for trial in Trials(model, _LENGTHS, _MOST_EXPERTS).of(key):
+            if problem := find_mismatch(key, kernel, trial, model, device):
+                safe = "sdpa" if kernel.name != "sdpa" and find_kernel(key, "sdpa", "cpu") else "eager"
+                raise RunError(
+                    f"The self-check of {key}={kernel.name} failed on {device} ({trial.name}): {problem}. Nothing was "
+                    f"trained. Add ops_implementation.{key}={safe} to avoid this kernel."
+                )
+    return len(tried)
+
+
+def find_mismatch(key: str, kernel: Kernel, trial: Trial, model: Traits, device: torch.device) -> str | None:
+    """The reference runs in fp32 on the CPU, and so shares no fault with the device."""
+    expected = trial.run(KERNELS[key][0].load(), torch.device("cpu"), torch.float32)
+    try:
+        results = trial.run(kernel.load(), device, DTYPES[model.precision])
+        errors = {name: _error(results[name].cpu(), tensor) for name, tensor in expected.items()}
+    except Exception as error:  # whatever a vendor's library raises, the way round it is the same
+        return f"it raised {type(error).__name__}: {error}"
+    tolerance = TOLERANCES[model.precision]
+    for name, difference in errors.items():
+        if not difference <= tolerance:
+            return f"{name} differs from eager's by {difference:.1e}, and {tolerance:.0e} is allowed"
+    return None
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    if actual.shape != expected.shape:
+        return float("inf")
+    return float((actual.float() - expected).abs().max() / expected.abs().max())

@@ -1,0 +1,150 @@
+"""Inputs for each operator at a model's own sizes, on which two kernels can be run side by side."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ops.device import DTYPES
+from ops.eager.attention import Pattern
+from ops.predictions import Head
+from ops.traits import Heads, Traits
+
+_WINDOW = 3  # so short that one key too many shows
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    inputs: dict[str, Tensor]  # each gets a gradient
+    call: Callable[..., Any]  # takes a kernel, then the inputs
+
+    def run(self, kernel: Any, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        """The outputs and the gradients. Inputs in fp32 stay so, as they do in a model."""
+        leaves = {
+            name: tensor.to(device, torch.float32 if tensor.dtype == torch.float32 else dtype).detach().requires_grad_()
+            for name, tensor in self.inputs.items()
+        }
+        # Copies, since some kernels work in place.
+        outputs = self.call(kernel, *(leaf.clone() for leaf in leaves.values()))
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        upstream = [_pattern(output) for output in outputs]
+        results = {f"output {number}": output.detach().clone() for number, output in enumerate(outputs, start=1)}
+        gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream, materialize_grads=True)
+        return results | {f"the gradient of {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+
+
+def _pattern(like: Tensor) -> Tensor:
+    """Irregular, exact in bf16, and the same on every device."""
+    steps = torch.arange(like.numel(), device=like.device).view(like.shape)
+    return ((steps % 1021 * (steps % 251)) % 17 - 8).to(like.dtype) / 8
+
+
+@dataclass(frozen=True)
+class Trials:
+    model: Traits
+    lengths: list[int]
+    most_experts: int  # of a model's experts, to bound the memory
+    vocabulary: int = 1001
+
+    def of(self, key: str) -> list[Trial]:
+        with torch.random.fork_rng(devices=[], device_type="cpu"):
+            torch.default_generator.manual_seed(0)
+            return list(getattr(self, f"_{key.removesuffix('_implementation')}")())
+
+    def _random(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return (torch.randn(shape) * scale).to(DTYPES[self.model.precision])
+
+    def _tokens(self, *shape: int) -> Tensor:
+        return self._random(1, sum(self.lengths), *shape)
+
+    def _attn(self) -> Iterator[Trial]:
+        model = self.model
+        cases: list[tuple[str, Heads, bool, int | None]] = [("causal", model.heads, True, None)]
+        cases += [("sliding window", model.heads, True, _WINDOW)] if model.sliding_window else []
+        cases += [("vision", model.tower, False, None)] if model.tower else []
+        for name, heads, is_causal, window in cases:
+            pattern = Pattern(self.lengths, is_causal, heads.size**-0.5, window)
+            counts = {"the queries": heads.count, "the keys": heads.shared, "the values": heads.shared}
+            inputs = {what: self._tokens(count, heads.size) for what, count in counts.items()}
+            yield Trial(name, inputs, lambda kernel, *inputs, pattern=pattern: kernel(*inputs, pattern))
+
+    def _rotary_pos_emb(self) -> Iterator[Trial]:
+        for name, heads in zip(("text", "vision"), self.model.all_heads, strict=False):
+            if not heads.rotary_size:
+                continue
+            inputs = {"the queries": self._tokens(heads.count, heads.size)}
+            inputs["the keys"] = self._tokens(heads.shared, heads.size)
+            if name == "vision":
+                inputs = {what: tensor.float() for what, tensor in inputs.items()}
+            angles = 3 * self._tokens(heads.rotary_size // 2).repeat(1, 1, 2)
+            yield Trial(name, inputs, lambda kernel, q, k, a=angles: kernel(q, k, a.cos().to(q), a.sin().to(q)))
+
+    def _rms_norm(self) -> Iterator[Trial]:
+        model = self.model
+        for name, shape in (("layer", (model.width,)), ("head", (model.heads.count, model.heads.size))):
+            inputs = {"the input": self._tokens(*shape), "the weight": self._random(shape[-1])}
+            yield Trial(name, inputs, lambda kernel, *inputs: kernel(*inputs, model.norm_eps, model.zero_centred_norms))
+
+    def _swiglu_mlp(self) -> Iterator[Trial]:
+        assert self.model.mlp_width
+        inputs = {name: self._tokens(self.model.mlp_width) for name in ("the gate", "the other half")}
+        yield Trial("MLP", inputs, lambda kernel, *inputs: kernel(*inputs))
+
+    def _cross_entropy_loss(self) -> Iterator[Trial]:
+        width, targets = self.model.width, torch.randint(self.vocabulary, (sum(self.lengths),))
+        targets[::5] = -100
+        inputs = {
+            "the input": self._tokens(width)[0],
+            "the head": self._random(self.vocabulary, width, scale=width**-0.5),
+        }
+        for method in ("cross_entropy", "log_probs"):
+
+            def call(kernel: Any, hidden: Tensor, weight: Tensor, method: str = method) -> Any:
+                return getattr(
+                    kernel(hidden, targets.to(hidden.device), Head(weight, 0, self.vocabulary, None)), method
+                )()
+
+            yield Trial(method, inputs, call)
+
+    def _moe(self) -> Iterator[Trial]:
+        experts, width, tokens = self.model.experts, self.model.width, sum(self.lengths)
+        assert experts
+        count = min(experts.count, self.most_experts)
+        top_k = min(experts.top_k, max(count - 1, 1))
+        scores = torch.rand(tokens, count)
+        scores[:, count // 2] = -1  # an expert that no token goes to
+        chosen = scores.topk(top_k).indices
+        inputs = {
+            "the input": self._tokens(width)[0],
+            "the router's shares": self._random(tokens, top_k).softmax(-1),
+            "gate_up_proj": self._random(count, 2 * experts.width, width, scale=width**-0.5),
+            "down_proj": self._random(count, width, experts.width, scale=experts.width**-0.5),
+        }
+        yield Trial("experts", inputs, lambda kernel, x, *rest: kernel(x, chosen.to(x.device), *rest, F.silu))
+
+    def _rms_norm_gated(self) -> Iterator[Trial]:
+        assert self.model.delta_net
+        values = self.model.delta_net.values
+        inputs = {name: self._tokens(values.count, values.size).flatten(0, 2) for name in ("the input", "the gate")}
+        inputs["the weight"] = self._random(values.size)
+        yield Trial("delta net", inputs, lambda kernel, *inputs: kernel(*inputs, self.model.norm_eps))
+
+    def _causal_conv1d(self) -> Iterator[Trial]:
+        net = self.model.delta_net
+        assert net
+        channels = net.values.count * net.values.size + 2 * net.values.shared * net.key_size
+        inputs = {"the input": self._tokens(channels), "the weight": self._random(channels, net.convolution, scale=0.5)}
+        yield Trial("delta net", inputs, lambda kernel, *inputs: kernel(*inputs, "silu", self.lengths))
+
+    def _chunk_gated_delta_rule(self) -> Iterator[Trial]:
+        net = self.model.delta_net
+        assert net
+        inputs = {name: self._tokens(net.values.shared, net.key_size) for name in ("the queries", "the keys")}
+        inputs["the values"] = self._tokens(net.values.count, net.values.size)
+        inputs["the decay"] = -0.1 * self._tokens(net.values.count).float().abs()  # slow, so that a leak lasts
+        inputs["beta"] = self._tokens(net.values.count).sigmoid()
+        yield Trial("delta net", inputs, lambda kernel, *inputs: kernel(*inputs, self.lengths))
