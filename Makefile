@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ASCEND := .venv-ascend
+pin = $(shell grep -h '^$(1)==' requirements-*.txt)
 
-.PHONY: setup run test lint benchmark
+.PHONY: setup run test test-ascend lint benchmark
 
 setup: .venv/.installed
 
-.venv/.installed: requirements.txt requirements-dev.txt
+.venv/.installed: requirements.txt requirements-common.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
@@ -15,6 +17,25 @@ run: setup
 
 test: setup
 	$(BIN)/pytest
+
+# torch_npu needs a CPU build of its own torch, which PyPI lacks on x86. conda-forge and PyTorch's index have one.
+$(ASCEND)/.installed: requirements-ascend.txt requirements-common.txt requirements-dev.txt tests/ascend/placeholders.py
+	rm -rf $(ASCEND)
+ifneq ($(shell command -v micromamba),)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(ASCEND) --channel conda-forge python=3.11 pip \
+		'pytorch=$(subst torch_npu==,,$(call pin,torch_npu))=cpu*'
+	$(ASCEND)/bin/pip install --quiet -r requirements-common.txt
+	$(ASCEND)/bin/pip install --quiet --no-deps $(call pin,torch_npu)
+else
+	$(PYTHON) -m venv $(ASCEND)
+	$(ASCEND)/bin/pip install --quiet -r requirements-ascend.txt
+endif
+	$(ASCEND)/bin/pip install --quiet $(call pin,pytest) $(call pin,hypothesis)
+	$(ASCEND)/bin/python tests/ascend/placeholders.py $(ASCEND)/cann-placeholders
+	touch $@
+
+test-ascend: $(ASCEND)/.installed
+	LD_LIBRARY_PATH=$(CURDIR)/$(ASCEND)/cann-placeholders $(ASCEND)/bin/pytest tests/ascend tests/ops tests/training
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import functools
+import importlib
 import os
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -6,11 +7,24 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 import pytest
 from hypothesis import settings
 
-from tests.support.corpus import write_corpus
-from tests.support.tiny_models import write_model
+from ops.detection import detect
+from tests.support.corpus import MAX_LENGTH, ROWS_A_STEP, write_corpus
+from tests.support.jobs import plan_for
+from tests.support.lane import IN_LANE, STAND_INS
+from tests.support.reference import ADAMW
+from tests.support.tiny_models import has_vision, write_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+for module in STAND_INS:
+    importlib.import_module(module)
+collect_ignore = [] if IN_LANE else ["ascend"]
+
+
+def pytest_runtest_setup(item):
+    for device in ("npu", "cuda"):
+        if item.get_closest_marker(device) and not (found := detect(device)).count:
+            pytest.skip(f"no {device} device: {found.why_none}")
 
 
 @pytest.fixture(scope="session")
@@ -23,3 +37,24 @@ def model_folder(tmp_path_factory):
 def corpus(tmp_path_factory):
     """The awkward data file, with images or without."""
     return functools.cache(lambda vision: write_corpus(tmp_path_factory.mktemp("corpus"), vision))
+
+
+@pytest.fixture
+def parity_plan(model_folder, corpus, tmp_path):
+    """The job that `train_stock` runs too, for a tiny model by name."""
+
+    def make(model, options):
+        return plan_for(
+            tmp_path,
+            f"model.path={model_folder(model)}",
+            f"data.path={corpus(has_vision(model))}",
+            f"data.max_length={MAX_LENGTH}",
+            "data.shuffle=false",
+            f"train.global_batch_size={ROWS_A_STEP}",
+            "scheduler=constant",
+            "scheduler.warmup_ratio=0",
+            *(f"optimizer.{key}={value}" for key, value in ADAMW.items()),
+            *options.split(),
+        )
+
+    return make

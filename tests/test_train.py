@@ -57,10 +57,10 @@ def test_the_headline_job_rehearses(tmp_path):
 
 
 def test_a_sweep_of_rehearsals_over_the_families(model_folder, corpus, tmp_path):
-    folders = ",".join(str(model_folder(name)) for name in ("idefics3", "qwen2", "llama_tied"))
+    folders = ",".join(str(model_folder(name)) for name in ("idefics3", "qwen2", "llama_tied", "qwen3_moe", "qwen3_5"))
     result = command("-m", f"model.path={folders}", "parallel=tp2", "rehearse=true", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("The rehearsal passed") == 3
+    assert result.stdout.count("The rehearsal passed") == 5
     assert "real tokenizer" not in result.stdout
 
 

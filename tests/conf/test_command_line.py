@@ -59,6 +59,8 @@ def quick(tmp_path):
         ("model.config.text_config.num_key_value_heads=3", "must divide its num_attention_heads"),
         ("model.config.text_config.hidden_size=32", "out_hidden_size=32"),
         ("model=qwen3_8b model.path=/no/such/folder dry_run=true", "there is no folder"),
+        ("fp8.margin=1", "has no key fp8.margin"),
+        ("fp8=hybrid fp8.amax_compute_algo=recent", "Did you mean fp8.amax_compute_algo=most_recent?"),
         ("seed=1,2", "--multirun"),
         ("seed=${nowhere}", "seed cannot be resolved"),
         ("-m parallel.tp=1,3", "In the sweep's job with parallel.tp=3"),

@@ -23,7 +23,7 @@ def _on_the_meta_device(plan, mesh):
     trainer = build_trainer(plan, mesh)
     stage, step = trainer.engine.stage.to("meta"), next(trainer.feed.steps(Cursor()))
     mesh.device = torch.device("meta")
-    stage.load_step(step.batches, trainer.task.loss, lambda _: None)
+    stage.load_step(step.batches, trainer.task.loss, lambda _: None, step.tokens)
     for index in range(len(step.batches)):
         stage(index=index).backward()
     return [name for name, parameter in stage.named_parameters() if parameter.grad is None]

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from conf.errors import UserError
 from models import export as export_module
+from models.checkpoint_files import stock_shape
 from parallel.shards import gather
 from stages.export import export
 from stages.train import build_trainer
@@ -21,7 +22,8 @@ def load_and_export(plan, mesh):
     export_module.MAX_FILE_BYTES = 100_000 if mesh.layout.world_size > 1 else 10**9
     stage = build_trainer(plan, mesh).engine.stage
     export(plan, stage)
-    return {name: gather(tensor) for name, tensor in (*stage.model.named_parameters(), *stage.model.named_buffers())}
+    tensors = (*stage.model.named_parameters(), *stage.model.named_buffers())
+    return {name: gather(tensor).view(stock_shape(name, tensor)) for name, tensor in tensors}
 
 
 def stored(folder):
@@ -127,3 +129,21 @@ def test_the_export_has_the_template_that_was_trained_on(model_folder, plan, tmp
     job = plan(model_folder("qwen3"), f"model.tokenizer_path={other}")
     on_ranks(load_and_export, job)
     assert stock_processor(job.settings.output_dir / "hf").chat_template == template
+
+
+def test_experts_that_are_stored_together_stay_so(model_folder, plan, tmp_path):
+    source = shutil.copytree(model_folder("qwen3_moe"), tmp_path / "model")
+    stock = load_stock(source)
+    save_file(stock.state_dict(), source / "model.safetensors", {"format": "pt"})
+    job = plan(source, "parallel=tp2", "hardware.devices=4")
+    assert_same(on_ranks(load_and_export, job)[3], dict(stock.named_parameters()) | dict(stock.named_buffers()))
+    assert_same(stored(job.settings.output_dir / "hf"), stock.state_dict())
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5"])
+def test_a_model_from_scratch_is_exported_under_the_published_names(model_folder, plan, name):
+    job = plan(model_folder(name), "model.pretrained=false", "parallel=tp2")
+    loaded, exported = on_ranks(load_and_export, job)[0], job.settings.output_dir / "hf"
+    assert stored(exported).keys() == stored(model_folder(name)).keys()
+    stock = load_stock(exported)
+    assert_same(loaded, dict(stock.named_parameters()) | dict(stock.named_buffers()))

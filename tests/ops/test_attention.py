@@ -1,17 +1,26 @@
 import pytest
 import torch
 
-from ops.install import install_operators
+from models.families import FAMILIES
+from models.operators import install_operators
+from ops.detection import Found
+from planning.operators import choose_operators
 from tests.support.jobs import compose_settings
 from tests.support.tiny_models import load_stock
+from tests.support.traits import MODEL
+
+
+def install(model, preset):
+    choices = choose_operators(compose_settings(f"ops_implementation={preset}"), Found("cpu"), MODEL)
+    install_operators(model, FAMILIES[model.config.model_type], {key: op.kernel for key, op in choices.items()})
 
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("preset", ["eager", "portable"])
-@pytest.mark.parametrize("name", ["qwen2", "llama_tied"])
+@pytest.mark.parametrize("name", ["qwen2", "llama_tied", "qwen3_5_text"])
 def test_a_packed_sample_does_not_see_its_neighbour(model_folder, name, preset, training):
     stock, model = load_stock(model_folder(name)), load_stock(model_folder(name)).train(training)
-    install_operators(model, compose_settings(f"ops_implementation={preset}").ops_implementation)
+    install(model, preset)
     second = torch.arange(20, 32)[None]
     packed = model(
         torch.cat([torch.arange(50, 59)[None], second], 1),
@@ -25,6 +34,6 @@ def test_a_packed_sample_does_not_see_its_neighbour(model_folder, name, preset, 
 
 def test_attention_refuses_to_guess_where_samples_end(model_folder):
     model = load_stock(model_folder("qwen3"))
-    install_operators(model, compose_settings().ops_implementation)
+    install(model, "portable")
     with pytest.raises(RuntimeError, match="packed samples"):
         model(torch.arange(5)[None])

@@ -22,6 +22,7 @@ def inputs(tokens, dtype=torch.float32):
 @pytest.mark.parametrize("per_token", [False, True])
 def test_values_and_gradients_equal_torchs(implementation, tokens, per_token):
     hidden, weight, targets = inputs(tokens)
+    targets[1::4] = -100
     scale = torch.randn(tokens) if per_token else 0.3
     expected = (F.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="none") * scale).sum()
     predictions = implementation(hidden, targets, Head(weight, 0, VOCABULARY, None))

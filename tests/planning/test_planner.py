@@ -15,13 +15,16 @@ from tests.support.jobs import compose_settings, plan_for
 from tests.support.reference import stock_samples
 from tests.support.tiny_models import load_stock
 
-# From the models' cards.
+# The sizes of the published models.
 PARAMETERS = {
     "qwen3_vl_8b": 8_767_123_696,
     "qwen3_vl_2b": 2_127_532_032,
     "qwen2_5_7b": 7_615_616_512,
     "qwen3_0_6b": 596_049_920,
     "qwen3_8b": 8_190_735_360,
+    "qwen3_30b_a3b": 30_532_122_624,
+    "qwen3_235b_a22b": 235_093_634_560,
+    "qwen3_5_27b": 27_356_728_560,  # without the extra prediction layer
     "llama3_1_8b": 8_030_261_248,
     "llama3_1_70b": 70_553_706_496,
 }

@@ -17,10 +17,11 @@ from planning.checks import check_settings
 from planning.hardware import place
 from planning.planner import make_plan
 from stages.train import build_trainer, joined, run_stages
+from tests.support.lane import STAND_INS
 from training.callbacks import Callback
 
 ROOT = Path(__file__).parents[2]
-_PRELOADED = ["stages.rehearse", "tests.support.jobs", "tests.support.reference", "torch._dynamo"]
+_PRELOADED = [*STAND_INS, "stages.rehearse", "tests.support.jobs", "tests.support.reference", "torch._dynamo"]
 
 
 def command(*arguments, cwd, env=None, **options):
@@ -42,11 +43,12 @@ def offline_environment(folder):
 
 def compose_settings(*overrides):
     with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-        return read_settings(compose("config", prepare_arguments(list(overrides))))
+        return read_settings(compose("config", prepare_arguments(list(overrides))), overrides)
 
 
 def plan_for(folder, *overrides):
-    settings = compose_settings("hardware=cpu", "data.workers=0", f"output_dir={folder}", *overrides)
+    on_cpu = [] if any(override.startswith("hardware=") for override in overrides) else ["hardware=cpu"]
+    settings = compose_settings(*on_cpu, "data.workers=0", f"output_dir={folder}", *overrides)
     folder.mkdir(parents=True, exist_ok=True)
     check_settings(settings)
     return make_plan(settings, place(settings), folder / "scratch")

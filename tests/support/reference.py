@@ -6,6 +6,7 @@ import json
 import torch
 import transformers
 from PIL import Image
+from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 from tests.support.corpus import MAX_LENGTH, ROWS_A_STEP
 from tests.support.tiny_models import load_stock
@@ -22,7 +23,7 @@ class _NoVideo(transformers.Qwen3VLProcessor):
 
 def stock_processor(folder):
     model_type = json.loads((folder / "config.json").read_text())["model_type"]
-    return (_NoVideo if model_type == "qwen3_vl" else transformers.AutoProcessor).from_pretrained(folder)
+    return (_NoVideo if model_type in ("qwen3_vl", "qwen3_5") else transformers.AutoProcessor).from_pretrained(folder)
 
 
 def stock_samples(folder, data, max_length=MAX_LENGTH):
@@ -47,6 +48,19 @@ def stock_samples(folder, data, max_length=MAX_LENGTH):
     return samples
 
 
+def _loss(model, sample, labels, tokens):
+    config = model.config
+    output = model(**sample, num_items_in_batch=labels, use_cache=False)
+    if not getattr(config, "output_router_logits", False):
+        return output.loss
+    # Stock code pools the layers. The documented loss is its function on each layer by itself.
+    layers = [
+        load_balancing_loss_func((x,), config.num_experts, config.num_experts_per_tok) for x in output.router_logits
+    ]
+    balancing = sum(layers) / len(layers) * sample["input_ids"].numel() / tokens
+    return output.loss + config.router_aux_loss_coef * (balancing - output.aux_loss)
+
+
 @functools.cache
 def train_stock(folder, data, frozen=()):
     """Each step's loss, gradients and their norm, and the final weights."""
@@ -58,17 +72,17 @@ def train_stock(folder, data, frozen=()):
         {"params": [parameter for parameter in trained if parameter.ndim > 1]},
         {"params": [parameter for parameter in trained if parameter.ndim == 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, **ADAMW)
+    optimizer = torch.optim.AdamW(groups, **ADAMW, foreach=False)
     samples, steps = stock_samples(folder, data), []
     for start in range(0, len(samples), ROWS_A_STEP):
         rows = [sample for sample in samples[start : start + ROWS_A_STEP] if (sample["labels"] != -100).any()]
         labels = sum(int((sample["labels"] != -100).sum()) for sample in rows)
-        loss = sum(model(**sample, num_items_in_batch=labels, use_cache=False).loss for sample in rows)
+        tokens = sum(sample["input_ids"].numel() for sample in rows)
+        loss = sum(_loss(model, sample, labels, tokens) for sample in rows)
         if loss.requires_grad:
             loss.backward()
         gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
         norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        tokens = sum(sample["input_ids"].numel() for sample in rows)
         steps.append(
             {"loss": loss.item(), "grad_norm": norm.item(), "gradients": gradients}
             | {"tokens": tokens, "label_tokens": labels}
@@ -85,5 +99,5 @@ def assert_tensors_match(actual, expected, tolerance=1e-4):
     for name, tensor in expected.items():
         # Softmax ignores a shift of all keys, so without rotary positions a key bias's gradient is rounding noise.
         scale = largest if "vision_model" in name and name.endswith("k_proj.bias") else tensor.abs().max()
-        error = (actual[name] - tensor).abs().max() / scale
+        error = (actual[name].view_as(tensor) - tensor).abs().max() / scale
         assert error <= tolerance, f"{name} is off by {error:.1e}"

@@ -44,7 +44,35 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+QWEN3_MOE = TEXT | {
+    "model_type": "qwen3_moe",
+    "num_experts": 7,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "norm_topk_prob": True,
+    "mlp_only_layers": [1],
+    "output_router_logits": True,
+    "router_aux_loss_coef": 0.5,
+}
+QWEN3_5_TEXT = {key: value for key, value in TEXT.items() if key != "rope_theta"} | {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    # A random delta net's outputs come near zero, where its norm magnifies rounding. At 1e-6, the stock model's
+    # gradients move by percents within four steps when its weights move by one unit in the last place.
+    "rms_norm_eps": 1e-3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {"rope_theta": 1234.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
 CONFIGS = {
+    "qwen3_moe": QWEN3_MOE,
+    "qwen3_5_text": QWEN3_5_TEXT | {"model_type": "qwen3_5_text"},
+    "qwen3_5": {
+        "model_type": "qwen3_5",
+        "text_config": QWEN3_5_TEXT,
+        "vision_config": {key: value for key, value in QWEN3_VL["vision_config"].items() if "deepstack" not in key},
+    },
     "qwen3_vl": QWEN3_VL | {"tie_word_embeddings": False},
     "qwen3_vl_tied": QWEN3_VL | {"tie_word_embeddings": True},
     "qwen3": TEXT | {"model_type": "qwen3", "tie_word_embeddings": False},
@@ -76,7 +104,9 @@ def has_vision(name):
 def load_stock(folder, **options):
     config = json.loads((folder / "config.json").read_text())
     auto = transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
-    return auto.from_pretrained(folder, **{"dtype": torch.float32, "attn_implementation": "eager"} | options)
+    return auto.from_pretrained(
+        folder, **{"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"} | options
+    )
 
 
 def write_model(name, folder, changes=None):
@@ -92,6 +122,8 @@ def write_model(name, folder, changes=None):
     with torch.no_grad():
         for parameter in model.parameters():  # biases of zero and norms of one would hide mistakes
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        for net in (module for module in model.modules() if hasattr(module, "A_log")):
+            net.A_log.sub_(4)  # as drawn, a delta net forgets at once, which would hide a leak
     generation = (folder / "generation_config.json").read_text()
     model.save_pretrained(folder)
     (folder / "generation_config.json").write_text(generation)

@@ -8,9 +8,10 @@ from data.packing import Packer
 from data.samples import RowSize
 from stages.train import build_trainer
 from tests.support.corpus import MAX_LENGTH, ROWS_A_STEP
-from tests.support.jobs import on_ranks, plan_for, read_metrics, train_and_record
-from tests.support.reference import ADAMW, assert_tensors_match, stock_samples, train_stock
-from tests.support.tiny_models import has_vision, load_stock
+from tests.support.jobs import on_ranks, read_metrics, train_and_record
+from tests.support.parity import check_parity
+from tests.support.reference import stock_samples, train_stock
+from tests.support.tiny_models import load_stock
 
 LAYOUTS = {
     "single": "parallel=single",
@@ -36,56 +37,21 @@ PROJECTOR = ("merger",)
 LANGUAGE = ("language_model", "lm_head")
 
 
-@pytest.fixture
-def plan(model_folder, corpus, tmp_path):
-    def make(model, options):
-        return plan_for(
-            tmp_path,
-            f"model.path={model_folder(model)}",
-            f"data.path={corpus(has_vision(model))}",
-            f"data.max_length={MAX_LENGTH}",
-            "data.shuffle=false",
-            f"train.global_batch_size={ROWS_A_STEP}",
-            "scheduler=constant",
-            "scheduler.warmup_ratio=0",
-            *(f"optimizer.{key}={value}" for key, value in ADAMW.items()),
-            *options.split(),
-        )
-
-    return make
-
-
-def check_parity(plan, frozen=()):
-    expected, weights = train_stock(plan.source.folder, plan.settings.data.path, frozen)
-    ranks = on_ranks(train_and_record, plan)
-    metrics = read_metrics(plan.settings.output_dir)
-    assert [row["step"] for row in metrics] == [1, 2, 3, 4]
-    for index, (row, stock) in enumerate(zip(metrics, expected, strict=True)):
-        assert (row["tokens"], row["label_tokens"]) == (stock["tokens"], stock["label_tokens"])
-        assert row["loss"] == pytest.approx(stock["loss"], rel=1e-4)
-        assert row["grad_norm"] == pytest.approx(stock["grad_norm"], rel=1e-4)
-        assert {name for rank in ranks for name in rank[index]} == stock["gradients"].keys()
-        for rank in ranks:
-            assert_tensors_match(rank[index], {name: stock["gradients"][name] for name in rank[index]})
-    exported = load_stock(plan.settings.output_dir / "hf")
-    assert_tensors_match({name: p.detach() for name, p in exported.named_parameters()}, weights)
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("model", ["qwen3_vl", "qwen3_vl_tied"])
-def test_qwen3_vl(plan, model, layout):
-    check_parity(plan(model, LAYOUTS[layout]))
+def test_qwen3_vl(parity_plan, model, layout):
+    check_parity(parity_plan(model, LAYOUTS[layout]))
 
 
 @pytest.mark.parametrize("layout", MORE_LAYOUTS)
-def test_remaining_combinations(plan, layout):
-    check_parity(plan("qwen3_vl_tied", MORE_LAYOUTS[layout]))
+def test_remaining_combinations(parity_plan, layout):
+    check_parity(parity_plan("qwen3_vl_tied", MORE_LAYOUTS[layout]))
 
 
 @pytest.mark.parametrize("layout", ["fsdp2", "tp2pp2"])
-@pytest.mark.parametrize("model", ["llama_tied", "qwen2", "qwen3", "idefics3"])
-def test_other_families(plan, model, layout):
-    check_parity(plan(model, LAYOUTS[layout]))
+@pytest.mark.parametrize("model", ["llama_tied", "qwen2", "qwen3", "idefics3", "qwen3_moe", "qwen3_5"])
+def test_other_families(parity_plan, model, layout):
+    check_parity(parity_plan(model, LAYOUTS[layout]))
 
 
 @pytest.mark.parametrize(
@@ -97,11 +63,14 @@ def test_other_families(plan, model, layout):
         ("qwen3_vl", "fsdp_pp", "data.packing=false train.micro_batch_size=3"),
         ("qwen3_vl", "fsdp_tp", "train.recompute=full train.micro_batch_size=2"),
         ("qwen3_vl", "pp2", "train.recompute=full data.workers=2 train.deterministic=true"),
+        ("qwen3_moe", "fsdp_pp", "train.recompute=full data.packing=false train.micro_batch_size=3"),
+        ("qwen3_moe", "fsdp_tp", "ops_implementation.moe_implementation=grouped_mm hardware.self_check=true"),
+        ("qwen3_5_text", "single", "ops_implementation=eager train.recompute=full"),
         ("qwen3_vl", "fsdp2", "train.recompute=none data.workers=1"),
     ],
 )
-def test_options_do_not_change_the_result(plan, model, layout, options):
-    check_parity(plan(model, f"{ALL_LAYOUTS[layout]} {options}"))
+def test_options_do_not_change_the_result(parity_plan, model, layout, options):
+    check_parity(parity_plan(model, f"{ALL_LAYOUTS[layout]} {options}"))
 
 
 @pytest.mark.parametrize(
@@ -114,16 +83,16 @@ def test_options_do_not_change_the_result(plan, model, layout, options):
         ("language", LANGUAGE, "fsdp_tp"),
     ],
 )
-def test_frozen_parts(plan, parts, frozen, layout):
-    check_parity(plan("qwen3_vl_tied", f"{ALL_LAYOUTS[layout]} model.freeze=[{parts}]"), frozen)
+def test_frozen_parts(parity_plan, parts, frozen, layout):
+    check_parity(parity_plan("qwen3_vl_tied", f"{ALL_LAYOUTS[layout]} model.freeze=[{parts}]"), frozen)
 
 
 @pytest.mark.parametrize(
     ("layout", "options", "frozen"),
     [("single", "", ()), ("fsdp_tp_pp", "", ()), ("ddp", "model.freeze=[vision]", TOWER)],
 )
-def test_bf16_is_as_close_to_fp32_as_stock_bf16_is(plan, layout, options, frozen):
-    job = plan("qwen3_vl_tied", f"{LAYOUTS[layout]} train.precision=bf16 {options}")
+def test_bf16_is_as_close_to_fp32_as_stock_bf16_is(parity_plan, layout, options, frozen):
+    job = parity_plan("qwen3_vl_tied", f"{LAYOUTS[layout]} train.precision=bf16 {options}")
     exact = train_stock(job.source.folder, job.settings.data.path, frozen)[0][0]
     stock = load_stock(job.source.folder, dtype=torch.bfloat16)
     for sample in stock_samples(job.source.folder, job.settings.data.path)[:ROWS_A_STEP]:
@@ -148,8 +117,8 @@ def _first_log_probs(plan, mesh):
 
 
 @pytest.mark.parametrize("layout", ["single", "ddp", "fsdp_tp_pp"])
-def test_forward_only_log_probs(plan, layout):
-    job = plan("qwen3_vl_tied", LAYOUTS[layout])
+def test_forward_only_log_probs(parity_plan, layout):
+    job = parity_plan("qwen3_vl_tied", LAYOUTS[layout])
     stock, expected = load_stock(job.source.folder), []
     for sample in stock_samples(job.source.folder, job.settings.data.path)[:ROWS_A_STEP]:
         labels = sample["labels"][0, 1:]
@@ -171,3 +140,11 @@ def test_the_corpus_holds_the_awkward_cases(model_folder, corpus):
     assert len({len(alone.deal([size for pack in packs for size in pack])[0]) for packs in uneven}) == 2
     assert sorted(any(size.image_tokens for pack in packs for size in pack) for packs in one_image) == [False, True]
     assert one_row[1] == last[1] == [[]]
+
+
+@pytest.mark.parametrize("model", ["qwen3_vl", "qwen3_moe", "qwen3_5"])
+@pytest.mark.parametrize(
+    "hardware", [pytest.param("ascend", marks=pytest.mark.npu), pytest.param("cuda", marks=pytest.mark.cuda)]
+)
+def test_a_whole_run_on_an_accelerator(parity_plan, model, hardware):
+    check_parity(parity_plan(model, f"hardware={hardware} parallel=single train.precision=fp32"))

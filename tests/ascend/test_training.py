@@ -1,0 +1,116 @@
+"""Whole runs through the real torch_npu's schemas and derivatives, with stand-ins for its kernels."""
+
+import inspect
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch_npu
+
+from ops.detection import Found
+from planning.operators import choose_operators
+from tests.ascend.stand_ins import CALLS
+from tests.support.jobs import compose_settings, on_ranks, read_metrics, train_and_record
+from tests.support.parity import check_parity
+from tests.support.reference import train_stock
+
+EVERYWHERE = {"npu_fusion_attention", "npu_rms_norm", "npu_rotary_mul"}
+EXPERTS = {"npu_grouped_matmul", "npu_moe_token_permute", "npu_moe_token_unpermute"}
+HCCL_TYPES = {f"torch.{name}" for name in ("int8", "int16", "int32", "int64", "float16", "bfloat16", "float32")}
+
+
+def with_kernels(plan, preset):
+    settings = compose_settings("hardware=ascend", f"ops_implementation={preset}")
+    return replace(plan, operators=choose_operators(settings, Found("npu"), plan.traits))
+
+
+def _train_and_watch(plan, mesh):
+    reductions = set()
+
+    def watched(collective):
+        def call(*args, **kwargs):
+            given = inspect.signature(collective).bind(*args, **kwargs).arguments
+            operation = given.get("op") or dist.ReduceOp.SUM
+            reductions.add((str(next(iter(given.values())).dtype), operation in (dist.ReduceOp.SUM, dist.ReduceOp.MAX)))
+            return collective(*args, **kwargs)
+
+        return call
+
+    dist.all_reduce, dist.reduce_scatter_tensor = watched(dist.all_reduce), watched(dist.reduce_scatter_tensor)
+    gradients = train_and_record(plan, mesh)
+    (plan.settings.output_dir / f"seen{dist.get_rank()}.json").write_text(json.dumps([CALLS, list(reductions)]))
+    return gradients
+
+
+@pytest.mark.parametrize("preset", ["npu", "npu_fused"])
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("qwen3_vl", "parallel=tp2pp2"),
+        ("qwen3_moe", "parallel=tp2pp2 hardware.devices=8 train.recompute=full"),
+        ("qwen3_5", "parallel=tp2pp2 train.recompute=full"),
+        ("qwen2", "hardware.devices=2"),
+        ("idefics3", "data.packing=false train.micro_batch_size=3"),
+    ],
+)
+def test_gradients_equal_the_stock_models(parity_plan, tmp_path, model, options, preset):
+    plan = with_kernels(parity_plan(model, options), preset)
+    check_parity(plan, work=_train_and_watch)
+    seen = [json.loads(path.read_text()) for path in tmp_path.glob("seen*.json")]
+    expected = EVERYWHERE | (EXPERTS if model == "qwen3_moe" else set())
+    expected |= {"npu_swiglu"} if preset == "npu_fused" else set()
+    called = {name for calls, _ in seen for name in calls}
+    backward = {name for name in called if name.endswith(("_grad", "_backward"))}
+    assert called - backward == expected
+    assert {name.rpartition("_")[0] for name in backward} == expected - {"npu_grouped_matmul"}
+    assert {dtype in HCCL_TYPES and is_plain for _, reductions in seen for dtype, is_plain in reductions} == {True}
+
+
+def _calls_by_module(plan, mesh):
+    callers, stack = set(), []
+
+    def leave(module, *_):
+        callers.update((type(module).__name__, name) for name in CALLS)
+        CALLS.clear()
+
+    def enter(module, _):
+        leave(stack[-1]) if stack else CALLS.clear()
+        stack.append(module)
+
+    torch.nn.modules.module.register_module_forward_pre_hook(enter)
+    torch.nn.modules.module.register_module_forward_hook(lambda *_: leave(stack.pop()))
+    train_and_record(plan, mesh)
+    return {(module.removeprefix("Qwen3_5"), name.removeprefix("npu_")) for module, name in callers}
+
+
+def test_every_site_of_qwen3_5_calls_its_kernel(parity_plan):
+    (callers,) = on_ranks(_calls_by_module, with_kernels(parity_plan("qwen3_5", "train.recompute=none"), "npu_fused"))
+    attention = {
+        (site, name) for site in ("Attention", "VisionAttention") for name in ("fusion_attention", "rotary_mul")
+    }
+    norms = {("RMSNorm", "rms_norm"), ("RMSNormGated", "rms_norm"), ("RMSNormGated", "swiglu")}
+    assert callers == attention | norms | {("MLP", "swiglu")}
+
+
+@pytest.mark.parametrize("model", ["qwen3_moe", "qwen3_5"])
+def test_bf16_passes_the_self_check_and_the_kernels_type_rules(parity_plan, tmp_path, model):
+    options = "parallel=tp2 train.precision=bf16 hardware.self_check=true stages=[train]"
+    plan = with_kernels(parity_plan(model, options), "npu_fused")
+    on_ranks(train_and_record, plan)
+    assert "The self-check passed: 6 kernel(s)" in (tmp_path / "train.log").read_text()
+    assert read_metrics(tmp_path)[0]["loss"] == pytest.approx(
+        train_stock(plan.source.folder, plan.settings.data.path, ())[0][0]["loss"], rel=2**-8
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*autograd kernel was not registered")
+def test_the_vendors_grouped_matmul_has_no_derivative_of_its_own():
+    rows, weight = torch.ones(3, 4, requires_grad=True), torch.ones(1, 4, 5, requires_grad=True)
+    (product,) = torch_npu.npu_grouped_matmul(
+        [rows], [weight], group_list=torch.tensor([3]), split_item=2, group_type=0
+    )
+    if product.requires_grad:
+        product.sum().backward()
+    assert rows.grad is weight.grad is None

@@ -1,0 +1,62 @@
+"""What users are told when a chip or its software is missing."""
+
+import pytest
+
+from conf.errors import UserError
+from ops import limits
+from ops.detection import Found
+from ops.npu import diagnosis
+from planning import hardware
+from tests.support.jobs import compose_settings
+
+AUTOLOAD = "\nRuntimeError: Failed to load the backend extension: torch_npu."
+
+
+@pytest.fixture
+def chip(tmp_path, monkeypatch):
+    (tmp_path / "davinci0").touch()
+    monkeypatch.setattr(diagnosis, "_DEVICE_FOLDER", tmp_path)
+    monkeypatch.setattr(diagnosis, "_TOOLKIT", tmp_path / "davinci0")
+
+
+@pytest.mark.parametrize(
+    ("errors", "advice"),
+    [
+        ("ImportError: libhccl.so: cannot open shared object file" + AUTOLOAD, "Run: source "),
+        ("ImportError: libascend_hal.so: cannot open shared object file" + AUTOLOAD, "Install the driver"),
+        ("RuntimeError: Two accelerators cannot be used at the same time", "needs the CPU build"),
+        ("ImportError: libtorch_npu.so: undefined symbol: _ZN2at", "does not match this torch"),
+        ("RuntimeError: aclInit failed, error code is 507008", "507008"),
+        ("", "ASCEND_RT_VISIBLE_DEVICES=9 shows none"),
+    ],
+)
+def test_a_failed_start_is_explained(chip, monkeypatch, errors, advice):
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "9")
+    assert advice in diagnosis.explain(errors)
+
+
+@pytest.mark.parametrize(("torch", "is_refused"), [("2.13.0+cpu", True), ("2.10.0+cpu", False)])
+def test_torch_must_be_torch_npus_own(monkeypatch, torch, is_refused):
+    monkeypatch.setattr(diagnosis, "_version", {"torch": torch, "torch_npu": "2.10.0.post2"}.get)
+    assert ("needs torch 2.10.0, but" in (diagnosis.check_packages() or "")) == is_refused
+
+
+def test_auto_does_not_train_on_the_cpu_beside_an_npu_that_does_not_work(chip, monkeypatch):
+    monkeypatch.setattr(diagnosis, "_version", lambda _: None)
+    with pytest.raises(UserError, match=r"torch_npu is not installed.*set hardware=cpu"):
+        hardware.place(compose_settings())
+
+
+@pytest.mark.parametrize(
+    ("found", "torch", "reason"),
+    [
+        (Found("cuda", name="A100", capability=(8, 0)), "2.13.0", "A100 has no FP8"),
+        (Found("cuda", name="H100", capability=(9, 0)), "2.13.0", None),
+        (Found("npu", name="Ascend910_9382"), "2.13.0", "Ascend910_9382 has no FP8"),
+        (Found("npu", name="Ascend950DT"), "2.10.0", "torch 2.13 or newer"),
+        (Found("npu", name="Ascend950DT"), "2.13.0+cpu", None),
+    ],
+)
+def test_which_devices_have_fp8(monkeypatch, found, torch, reason):
+    monkeypatch.setattr(limits.metadata, "version", lambda _: torch)
+    assert reason in limits.fp8(found) if reason else limits.fp8(found) is None

@@ -1,0 +1,110 @@
+"""Every kernel against eager. `-m npu` and `-m cuda` run these on real hardware, `make test-ascend` on stand-ins."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers.models.glm.modeling_glm import apply_rotary_pos_emb
+
+from ops.detection import Found, detect
+from ops.eager.attention import Pattern
+from ops.eager.pointwise import rotate
+from ops.portable.patches import embed_patches
+from ops.registry import KERNELS, find_kernel
+from ops.self_check import find_mismatch
+from ops.traits import Experts, Heads
+from ops.trials import Trials
+from tests.support.lane import IN_LANE
+from tests.support.traits import MODEL
+
+# The device that a kernel is for, and the one that it runs on.
+NPU = [pytest.param("npu", "npu", marks=pytest.mark.npu), *([("npu", "cpu")] if IN_LANE else [])]
+DEVICES = [("cpu", "cpu"), pytest.param("cuda", "cuda", marks=pytest.mark.cuda), *NPU]
+VARIANTS = {
+    "bf16": MODEL,
+    "fp32": replace(MODEL, precision="fp32"),
+    "partial rotary, zero-centred norms, one expert": replace(
+        MODEL, heads=Heads(6, 1, 256, 64), zero_centred_norms=True, experts=Experts(1, 1, 96)
+    ),
+}
+
+
+def fitting_kernels(key, model, made_for, device):
+    found = detect(device) if made_for == device else Found(made_for)
+    kernels = [kernel for kernel in KERNELS[key] if made_for in kernel.devices]
+    return [kernel for kernel in kernels if not (kernel.misfit and kernel.misfit(model, found))]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("key", [key for key, kernels in KERNELS.items() if len(kernels) > 1])
+@pytest.mark.parametrize(("made_for", "device"), DEVICES)
+def test_outputs_and_gradients(made_for, device, key, variant):
+    model = VARIANTS[variant]
+    trials, kernels = Trials(model, [70, 1, 33], 8).of(key), fitting_kernels(key, model, made_for, device)
+    problems = {
+        (kernel.name, trial.name): find_mismatch(key, kernel, trial, model, torch.device(device))
+        for kernel in kernels
+        for trial in trials
+    }
+    assert set(problems.values()) == {None}, problems
+
+
+@pytest.mark.parametrize(("made_for", "device"), DEVICES)
+def test_a_token_changes_nothing_before_it_or_in_another_sample(made_for, device):
+    torch.manual_seed(0)
+    inputs = torch.randn(3, 2, 12, 2, 64).to(device, torch.bfloat16)
+    changed = inputs.clone()
+    changed[:, 0, 3] += 1
+    for kernel in fitting_kernels("attn_implementation", MODEL, made_for, device):
+        before, after = (kernel.load()(*x, Pattern([7, 5], True, 0.125)) for x in (inputs, changed))
+        assert (before != after).flatten(2).any(2).nonzero().tolist() == [[0, 3], [0, 4], [0, 5], [0, 6]], kernel.name
+
+
+@pytest.mark.parametrize(("made_for", "device"), NPU)
+def test_more_samples_than_one_npu_call_takes(made_for, device):
+    key, model = "attn_implementation", replace(MODEL, heads=Heads(2, 1, 16), tower=None, sliding_window=False)
+    (trial,) = Trials(model, [2, 1] * 600, 0).of(key)
+    assert find_mismatch(key, find_kernel(key, "flash_attention_2", "npu"), trial, model, torch.device(device)) is None
+
+
+@pytest.mark.parametrize(("made_for", "device"), NPU)
+def test_interleaved_rotary_with_each_rows_own_positions(made_for, device):
+    key, model = "rotary_pos_emb_implementation", replace(MODEL, heads=Heads(4, 2, 128, 64), tower=None)
+    (trial,) = Trials(model, [12], 0).of(key)
+    angles = torch.randn(3, 4, 32).repeat_interleave(2, -1)
+
+    def call(kernel, *heads):
+        query, key = (x.view(3, 4, *x.shape[2:]) for x in heads)
+        return kernel(query, key, angles.cos().to(query), angles.sin().to(query), interleaved=True)
+
+    kernel = find_kernel(key, "npu", "npu")
+    assert find_mismatch(key, kernel, replace(trial, call=call), model, torch.device(device)) is None
+
+
+@pytest.mark.parametrize(("made_for", "device"), NPU)
+def test_a_zero_centred_norm_keeps_small_weights_apart(made_for, device):
+    hidden, weight = torch.full((1, 64), 3.0).to(device, torch.bfloat16), torch.zeros(64).to(device, torch.bfloat16)
+    hidden[0, 1] = 0  # the others are normed to 1.00791, just above the bf16 number 1.0078125
+    weight[0] = 0.00389  # lost beside a one in bf16, but enough to carry that over the next rounding edge
+    normed = find_kernel("rms_norm_implementation", "npu", "npu").load()(hidden, weight, 0.0, True)
+    assert normed[0, 0] > normed[0, 2]
+
+
+def test_the_reference_for_interleaved_rotary_is_glms():
+    query, key, angles = torch.randn(2, 5, 4, 16), torch.randn(2, 5, 2, 16), torch.randn(2, 5, 4)
+    halves, pairs = angles.repeat(1, 1, 2), angles.repeat_interleave(2, -1)
+    expected = apply_rotary_pos_emb(query, key, halves.cos(), halves.sin(), unsqueeze_dim=2)
+    torch.testing.assert_close(rotate(query, key, pairs.cos(), pairs.sin(), interleaved=True), expected)
+
+
+@pytest.mark.parametrize(
+    ("convolution", "shape"),
+    [(torch.nn.Conv3d(3, 8, (2, 4, 4), (2, 4, 4)), (5, 3, 2, 4, 4)), (torch.nn.Conv2d(3, 8, 4, 4), (2, 3, 14, 9))],
+)
+def test_patches_as_a_matrix_product(convolution, shape):
+    pixels = torch.randn(shape, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    outputs = embed_patches(convolution, pixels), convolution(pixels)
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.square().sum(), [pixels, *convolution.parameters()]) for x in outputs)
+    )

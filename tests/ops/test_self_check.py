@@ -1,0 +1,67 @@
+"""A wrong kernel stops the run before anything is trained."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+
+from conf.errors import RunError
+from ops import eager
+from ops.eager.attention import attend
+from ops.eager.delta_net import convolve, delta_rule
+from ops.eager.experts import run_experts
+from ops.eager.pointwise import rms_norm, rotate
+from ops.registry import Kernel
+from ops.self_check import check_kernels
+from planning.operators import Choice
+from tests.support.jobs import on_ranks, train_and_record
+from tests.support.traits import MODEL
+
+
+def changed_attention(**changes):
+    return lambda *inputs: attend(*inputs[:3], replace(inputs[3], **{k: f(inputs[3]) for k, f in changes.items()}))
+
+
+def fails(*_):
+    raise OSError("EZ9999")
+
+
+FAULTS = {
+    "sees the future": ("attn", changed_attention(is_causal=lambda _: False)),
+    "hides half of an image": ("attn", changed_attention(is_causal=lambda _: True)),
+    "mixes samples": ("attn", changed_attention(lengths=lambda pattern: [sum(pattern.lengths)])),
+    "one key too many": ("attn", changed_attention(window=lambda pattern: pattern.window and pattern.window + 1)),
+    "scale of one": ("attn", changed_attention(scale=lambda _: 1.0)),
+    "no gradient": ("moe", lambda *inputs: run_experts(*inputs[:4], inputs[4].detach(), inputs[5])),
+    "not a number": ("rms_norm", lambda *inputs: rms_norm(*inputs) * torch.nan),
+    "wrong pairs": ("rotary_pos_emb", lambda *inputs: rotate(*inputs, interleaved=True)),
+    "leaky convolution": ("causal_conv1d", lambda *inputs: convolve(*inputs[:-1], [sum(inputs[-1])])),
+    "leaky state": ("chunk_gated_delta_rule", lambda *inputs: delta_rule(*inputs[:-1], [sum(inputs[-1])])),
+    "raises": ("swiglu_mlp", fails),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_known_kind_of_fault_is_caught_in_bf16(monkeypatch, fault):
+    operator, function = FAULTS[fault]
+    monkeypatch.setattr(eager, "faulty", function, raising=False)
+    key, safe = f"{operator}_implementation", "sdpa" if operator == "attn" else "eager"
+    cause = "raised OSError: EZ9999" if fault == "raises" else "differs from eager's"
+    with pytest.raises(RunError, match=f"{cause}.*Add ops_implementation.{key}={safe}"):
+        check_kernels({key: Kernel("faulty", "eager.faulty")}, MODEL, torch.device("cpu"))
+
+
+def _train_with_a_fault_on_rank_1(plan, mesh):
+    eager.faulty = FAULTS["mixes samples"][1] if mesh.tp_rank == 1 else attend
+    return train_and_record(plan, mesh)
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_a_wrong_kernel_on_one_rank_stops_the_run(parity_plan, tmp_path, checked):
+    plan = parity_plan("qwen3", f"parallel=tp2 hardware.self_check={checked}")
+    faulty = {"attn_implementation": Choice(Kernel("faulty", "eager.faulty"), True, None)}
+    plan = replace(plan, operators=plan.operators | faulty)
+    with pytest.raises(RunError, match="self-check of attn_implementation=faulty") if checked else nullcontext():
+        on_ranks(_train_with_a_fault_on_rank_1, plan)
+    assert (tmp_path / "metrics.jsonl").exists() != checked
