@@ -1,0 +1,92 @@
+"""Each kernel's time and memory beside eager's, forward and backward, on the device that is found.
+
+    python -m benchmarks.kernels [train.py's overrides]
+
+The sizes are those of the model that the overrides name. Without one, they are Qwen3-30B-A3B's, then Qwen3.5-27B's for
+the operators that only it has.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from hydra import compose, initialize_config_dir
+from torch.profiler import ProfilerActivity, profile
+
+from conf.command_line import prepare_arguments
+from conf.settings import CONFIG_DIR, read_settings
+from models.building import build_skeleton
+from models.source import find_source
+from models.traits import read_traits
+from ops.device import DTYPES
+from ops.registry import KERNELS
+from ops.trials import Trials
+from planning.hardware import place
+
+REPEATS = 5
+# Tokens a sample, the most experts and the vocabulary. A CPU gets less, to finish in minutes.
+ACCELERATOR_SIZES = [2048, 1024, 512, 256, 192, 64], 128, 151936
+CPU_SIZES = [512, 256, 128, 64, 48, 16], 16, 16384
+
+
+def seconds(run: Callable[[], object], device: torch.device) -> float:
+    times = []
+    for _ in range(1 + REPEATS):  # the first compiles and warms up
+        start = time.perf_counter()
+        run()
+        torch.get_device_module(device).synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def peak_mib(run: Callable[[], object], device: torch.device) -> float:
+    """The most that one run holds beyond its inputs."""
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        module.reset_peak_memory_stats()
+        before = module.memory_allocated()
+        run()
+        return float(module.max_memory_allocated() - before) / 2**20
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        run()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return float(torch.tensor(changes).cumsum(0).max()) / 2**20
+
+
+def compare(overrides: list[str], done: set[str]) -> None:
+    with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+        settings = read_settings(compose("config", prepare_arguments(overrides)), overrides)
+    placement, source = place(settings), find_source(settings.model, offline=True)
+    device, dtype = torch.device(placement.device), DTYPES[placement.precision]
+    lengths, *sizes = CPU_SIZES if device.type == "cpu" else ACCELERATOR_SIZES
+    skeleton = build_skeleton(settings.model.target, source.config, ())
+    model = read_traits(skeleton, source.family, settings.parallel.tp, placement.precision, sum(lengths))
+    print(f"{settings.model.path} on {placement.found.name or device}, {placement.precision}, samples of {lengths}")
+    for key in [key for key in KERNELS if model.uses(key) and key not in done]:
+        done.add(key)
+        kernels = [kernel for kernel in KERNELS[key] if placement.device in kernel.devices]
+        kernels = [kernel for kernel in kernels if not (kernel.misfit and kernel.misfit(model, placement.found))]
+        for trial in Trials(model, lengths, *sizes).of(key) if len(kernels) > 1 else ():
+            trial = replace(trial, inputs={name: tensor.to(device) for name, tensor in trial.inputs.items()})
+            runs = {kernel.name: partial(trial.run, kernel.load(), device, dtype) for kernel in kernels}
+            costs = {name: (seconds(run, device), peak_mib(run, device)) for name, run in runs.items()}
+            for name, (taken, memory) in costs.items():
+                what = f"{key.removesuffix('_implementation'):<24}{trial.name:<16}{name:<19}"
+                speed, share = costs["eager"][0] / taken, memory / costs["eager"][1]
+                print(f"  {what}{1000 * taken:9.2f} ms ({speed:5.2f}x as fast){memory:9.1f} MiB ({share:.2f}x)")
+
+
+def main() -> None:
+    done: set[str] = set()
+    is_named = any(override.startswith(("model=", "model.path=")) for override in sys.argv[1:])
+    for model in [[]] if is_named else [["model=qwen3_30b_a3b"], ["model=qwen3_5_27b"]]:
+        compare([*model, *sys.argv[1:]], done)
+
+
+if __name__ == "__main__":
+    main()
