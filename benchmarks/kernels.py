@@ -6,12 +6,11 @@ The sizes are those of the model that the overrides name. Without one, they are 
 the operators that only it has.
 """
 
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 
 import torch
 from hydra import compose, initialize_config_dir
@@ -72,8 +71,7 @@ def compare(overrides: list[str], done: set[str]) -> None:
         kernels = [kernel for kernel in KERNELS[key] if placement.device in kernel.devices]
         kernels = [kernel for kernel in kernels if not (kernel.misfit and kernel.misfit(model, placement.found))]
         for trial in Trials(model, lengths, *sizes).of(key) if len(kernels) > 1 else ():
-            trial = replace(trial, inputs={name: tensor.to(device) for name, tensor in trial.inputs.items()})
-            runs = {kernel.name: partial(trial.run, kernel.load(), device, dtype) for kernel in kernels}
+            runs = {kernel.name: trial.bind(kernel.load(), device, dtype) for kernel in kernels}
             costs = {name: (seconds(run, device), peak_mib(run, device)) for name, run in runs.items()}
             for name, (taken, memory) in costs.items():
                 what = f"{key.removesuffix('_implementation'):<24}{trial.name:<16}{name:<19}"
@@ -82,6 +80,7 @@ def compare(overrides: list[str], done: set[str]) -> None:
 
 
 def main() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
     done: set[str] = set()
     is_named = any(override.startswith(("model=", "model.path=")) for override in sys.argv[1:])
     for model in [[]] if is_named else [["model=qwen3_30b_a3b"], ["model=qwen3_5_27b"]]:

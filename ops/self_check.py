@@ -31,10 +31,10 @@ def check_kernels(kernels: Kernels, model: Traits, device: torch.device) -> int:
 
 def find_mismatch(key: str, kernel: Kernel, trial: Trial, model: Traits, device: torch.device) -> str | None:
     """The reference runs in fp32 on the CPU, and so shares no fault with the device."""
-    expected = trial.run(KERNELS[key][0].load(), torch.device("cpu"), torch.float32)
+    expected = trial.bind(KERNELS[key][0].load(), torch.device("cpu"), torch.float32)()
     try:
-        results = trial.run(kernel.load(), device, DTYPES[model.precision])
-        errors = {name: _error(results[name].cpu(), tensor) for name, tensor in expected.items()}
+        results = trial.bind(kernel.load(), device, DTYPES[model.precision])()
+        errors = {name: _error(results[name].detach().cpu(), tensor) for name, tensor in expected.items()}
     except Exception as error:  # whatever a vendor's library raises, the way round it is the same
         return f"it raised {type(error).__name__}: {error}"
     tolerance = TOLERANCES[model.precision]

@@ -22,19 +22,25 @@ class Trial:
     inputs: dict[str, Tensor]  # each gets a gradient
     call: Callable[..., Any]  # takes a kernel, then the inputs
 
-    def run(self, kernel: Any, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-        """The outputs and the gradients. Inputs in fp32 stay so, as they do in a model."""
+    def bind(self, kernel: Any, device: torch.device, dtype: torch.dtype) -> Callable[[], dict[str, Tensor]]:
+        """A function that gives the outputs and the gradients. Inputs in fp32 stay so, as they do in a model."""
         leaves = {
-            name: tensor.to(device, torch.float32 if tensor.dtype == torch.float32 else dtype).detach().requires_grad_()
+            name: tensor.to(
+                device, tensor.dtype if tensor.dtype == torch.float32 else dtype, copy=True
+            ).requires_grad_()
             for name, tensor in self.inputs.items()
         }
-        # Copies, since some kernels work in place.
-        outputs = self.call(kernel, *(leaf.clone() for leaf in leaves.values()))
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        upstream = [_pattern(output) for output in outputs]
-        results = {f"output {number}": output.detach().clone() for number, output in enumerate(outputs, start=1)}
-        gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream, materialize_grads=True)
-        return results | {f"the gradient of {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+        upstream: list[Tensor] = []
+
+        def run() -> dict[str, Tensor]:
+            outputs = self.call(kernel, *leaves.values())
+            outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+            upstream[:] = upstream or map(_pattern, outputs)
+            gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream, materialize_grads=True)
+            results = {f"output {number}": output.detach() for number, output in enumerate(outputs, start=1)}
+            return results | {f"the gradient of {name}": value for name, value in zip(leaves, gradients, strict=True)}
+
+        return run
 
 
 def _pattern(like: Tensor) -> Tensor:

@@ -1,14 +1,22 @@
 """transformers' own convolution and delta rule, run on each packed sample by itself so that nothing leaks."""
 
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-# Their decorators would switch to another library's kernels wherever one is installed.
-_convolve = inspect.unwrap(modeling_qwen3_5.causal_conv1d_fn)
-_delta_rule = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+
+def _undecorated(function: Any) -> Any:
+    """The decorators would switch to another library's kernel wherever one is installed."""
+    if isinstance(function, torch.nn.Module):  # the `kernels` package wraps a function in one
+        function = next(filter(inspect.isfunction, inspect.getclosurevars(function.forward).nonlocals.values()))
+    return inspect.unwrap(function)
+
+
+_convolve = _undecorated(modeling_qwen3_5.causal_conv1d_fn)
+_delta_rule = _undecorated(modeling_qwen3_5.torch_chunk_gated_delta_rule)
 
 
 def convolve(hidden: Tensor, weight: Tensor, activation: str, lengths: list[int]) -> Tensor:

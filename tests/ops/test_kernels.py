@@ -7,6 +7,7 @@ import torch
 from transformers.models.glm.modeling_glm import apply_rotary_pos_emb
 
 from ops.detection import Found, detect
+from ops.eager import delta_net
 from ops.eager.attention import Pattern
 from ops.eager.pointwise import rotate
 from ops.portable.patches import embed_patches
@@ -108,3 +109,8 @@ def test_patches_as_a_matrix_product(convolution, shape):
     torch.testing.assert_close(
         *(torch.autograd.grad(x.square().sum(), [pixels, *convolution.parameters()]) for x in outputs)
     )
+
+
+def test_the_eager_delta_net_is_plain_torch_whatever_is_installed():
+    for function in (delta_net._convolve, delta_net._delta_rule):
+        assert function.__code__.co_filename.endswith("modeling_qwen3_5.py")
