@@ -21,7 +21,7 @@ from conf.settings import CONFIG_DIR, read_settings
 from models.building import build_skeleton
 from models.source import find_source
 from models.traits import read_traits
-from ops.device import DTYPES
+from ops.device import DTYPES, configure_npu
 from ops.registry import KERNELS
 from ops.trials import Trials
 from planning.hardware import place
@@ -61,6 +61,9 @@ def compare(overrides: list[str], done: set[str]) -> None:
     with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
         settings = read_settings(compose("config", prepare_arguments(overrides)), overrides)
     placement, source = place(settings), find_source(settings.model, offline=True)
+    os.environ.update(placement.environment | os.environ)
+    if placement.device == "npu":
+        configure_npu()
     device, dtype = torch.device(placement.device), DTYPES[placement.precision]
     lengths, *sizes = CPU_SIZES if device.type == "cpu" else ACCELERATOR_SIZES
     skeleton = build_skeleton(settings.model.target, source.config, ())

@@ -65,6 +65,7 @@ def run_upslope(model: Path, data: Path, steps: int, tokens: list[int]) -> Run:
             "optimizer.lr": LEARNING_RATE,
             "scheduler": "constant",
             "scheduler.warmup_ratio": 0,
+            "checkpoint": "none",
             "stages": "[train]",
             "output_dir": folder,
         }

@@ -15,8 +15,9 @@ from yaml import YAMLError
 from conf.errors import RunError, UserError, invalid_choice, unknown_key
 from conf.settings import is_secret, known_keys
 
-_TEXT_KEY = re.compile(r"(path|dir|root|revision)$|hardware\.env\.")
-_FREE_KEY = re.compile(r"(model\.config|hardware\.env)\.")
+_TEXT_KEY = re.compile(r"(path|dir|root|revision|resume|gres|partition|account|time_limit)$|hardware\.env\.")
+_FREE_KEY = re.compile(r"(model\.config|hardware\.env|cluster\.options)\.")
+_OPTION_WITH_KEYS = {"fp8": "fp8=hybrid", "cluster": "cluster=slurm", "checkpoint": "checkpoint=default"}
 _PATH_GROUPS = ("model", "data")
 _HYDRA_SYNTAX = re.compile(r"""null$|['"]|choice\(""")
 _INTERPOLATION = re.compile(r"\$\{[\w.:%-]+\}")
@@ -56,6 +57,8 @@ def explain_hydra_error(error: Exception) -> UserError:
     if match := re.match(r"Could not override '(.+?)'", message):
         key = match[1]
         if key in known_keys():
+            if needed := _OPTION_WITH_KEYS.get(key.partition(".")[0]):
+                return UserError(f"{key} has no effect in this job. Add {needed}, or remove it.")
             return UserError(f"The chosen {key.partition('.')[0]} has no key {key}. Remove it, or choose another.")
         return unknown_key(key, known_keys())
     cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""

@@ -6,6 +6,7 @@ defaults:
   - hardware: auto
   - fp8: none
   - parallel: fsdp2
+  - checkpoint: default
   - cluster: local
   - task: sft
   - data: demo
@@ -27,7 +28,8 @@ model:
 
 hardware:
   device: auto
-  devices: null  # ranks a node; null: every accelerator, or on a CPU the least the layout needs
+  devices: null  # ranks a node; null: all of its accelerators, or the least that parallel.dp or a CPU layout needs
+  node_devices: null  # how many a node has, for plans made away from it
   memory_gib: null  # of one device; null: ask the device
   peak_tflops: null  # of one device, for MFU; null: measure a large matrix product
   env: {}  # environment variables for the job; your shell's own values win
@@ -60,7 +62,7 @@ train:
   log_steps: 1
 
 seed: 42
-output_dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}
+output_dir: outputs/${slurm_job_or:${now:%Y-%m-%d}/${now:%H-%M-%S}}
 stages: [train, export]
 dry_run: false
 rehearse: false
@@ -72,8 +74,8 @@ hydra:
   sweep:
     dir: ${expand_user:${output_dir}}
   callbacks:
-    check_sweep:
-      _target_: planning.sweep.CheckSweep
+    sweep:
+      _target_: stages.sweep.StartSweep
   help:
     app_name: Upslope
     template: |

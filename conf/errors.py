@@ -22,6 +22,16 @@ class UserError(RunError):
     exit_code = 2
 
 
+class Stopped(RunError):
+    """A signal asked the run to stop, and it did so between two steps."""
+
+    exit_code = 75  # EX_TEMPFAIL: trying again will go on
+
+    def exit(self) -> NoReturn:
+        print(self, file=sys.stderr)
+        raise SystemExit(self.exit_code) from None
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The choice that `word` was most likely meant to be."""
     return difflib.get_close_matches(word, sorted(choices), n=1, cutoff=0)[0]
@@ -29,10 +39,8 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 def invalid_choice(key: str, value: object, choices: Iterable[str]) -> UserError:
     choices = list(choices)
-    return UserError(
-        f"{key}={value} is not valid. Did you mean {key}={nearest(str(value), choices)}? "
-        f"The choices are: {', '.join(choices)}."
-    )
+    meant = "ascend" if "ascend" in choices and value == "npu" else nearest(str(value), choices)
+    return UserError(f"{key}={value} is not valid. Did you mean {key}={meant}? The choices are: {', '.join(choices)}.")
 
 
 def unknown_key(key: str, known: Iterable[str]) -> UserError:

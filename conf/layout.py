@@ -1,7 +1,8 @@
 """How a job's ranks are arranged, and where one process stands among them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,11 @@ class Layout:
     cp: int = 1
     ep: int = 1
     data_parallel: Literal["fsdp2", "ddp"] = "fsdp2"
+    nodes: int = 1
+
+    @property
+    def node_size(self) -> int:
+        return self.world_size // self.nodes
 
     @property
     def world_size(self) -> int:
@@ -33,4 +39,5 @@ class Rank:
     local_index: int
     world_size: int
     local_size: int
-    rendezvous: str
+    rendezvous: Any  # a URL, or a torch.distributed store
+    stop_requested: Callable[[], bool]  # by a signal to this process

@@ -16,6 +16,7 @@ Location = Annotated[Path, Field(strict=False), AfterValidator(lambda path: path
 EnvironmentValue = Annotated[
     str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)
 ]
+_RESUME_KEYWORDS = ("auto", "never")
 
 DeviceType = Literal["cpu", "cuda", "npu"]
 Part = Literal["vision", "projector", "language"]
@@ -32,6 +33,19 @@ def _switch_to_recompute(value: object) -> object:
     return ("full" if value else "none") if isinstance(value, bool) else value
 
 
+def _absolute_unless_keyword(value: str) -> str:
+    return value if value in _RESUME_KEYWORDS else str(Path(value).expanduser().resolve())
+
+
+def _one_line(value: str) -> str:
+    if not value.isprintable():
+        raise PydanticCustomError("line", "it must be one line, since it goes into the job script")
+    return value
+
+
+SbatchText = Annotated[EnvironmentValue, AfterValidator(_one_line)]
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -41,14 +55,6 @@ class Component(Section):
 
     model_config = ConfigDict(extra="allow")
     target: str = Field(alias="_target_")
-
-    @field_validator("*")
-    @classmethod
-    def _refuse_null(cls, value: Any) -> Any:
-        """A typed key may be absent, since not every target takes it. No built-in target takes null."""
-        if value is None:
-            raise PydanticCustomError("null", "it needs a value")
-        return value
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -74,6 +80,7 @@ class Model(Section):
 class Hardware(Section):
     device: Literal["auto", DeviceType]
     devices: Count | None
+    node_devices: Count | None
     memory_gib: Positive | None
     peak_tflops: Positive | None
     env: dict[str, EnvironmentValue]
@@ -135,17 +142,55 @@ class Train(Section):
     log_steps: Count
 
 
-class Optimizer(Component):
+class _NeedsValues(Component):
+    @field_validator("*")
+    @classmethod
+    def _refuse_null(cls, value: Any) -> Any:
+        """A typed key may be absent, since not every target takes it. No built-in target takes null."""
+        if value is None:
+            raise PydanticCustomError("null", "it needs a value")
+        return value
+
+
+class Optimizer(_NeedsValues):
     lr: NonNegative
     betas: Annotated[list[Beta], Field(min_length=2, max_length=2)] | None = None
     eps: Positive | None = None
     weight_decay: NonNegative | None = None
 
 
-class Scheduler(Component):
+class Scheduler(_NeedsValues):
     warmup_ratio: Share | None = None
     decay_ratio: Share | None = None
     min_lr: NonNegative | None = None
+
+
+class Checkpoint(Section):
+    output_dir: Location | None
+    save_steps: Count | None
+    save_epochs: Count | None
+    save_hf_weights: bool
+    keep_max: Count | None
+    resume: Annotated[str, AfterValidator(_absolute_unless_keyword)]
+    load_optimizer: bool
+    load_rng: bool
+
+    @property
+    def start_path(self) -> Path | None:
+        return None if self.resume in _RESUME_KEYWORDS else Path(self.resume)
+
+
+class Cluster(Component):
+    nodes: Count | None = None
+    partition: SbatchText | None = None
+    account: SbatchText | None = None
+    time_limit: Annotated[EnvironmentValue, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")] | None = None
+    save_seconds: Annotated[int, Field(ge=1, le=65535)] | None = None
+    gres: SbatchText | None = None
+    cpus_per_task: Count | None = None
+    setup: Annotated[list[str], BeforeValidator(_as_list)] = []
+    options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], bool | SbatchText] = {}
+    wait: bool = False
 
 
 class Settings(Section):
@@ -154,7 +199,8 @@ class Settings(Section):
     ops_implementation: Operators
     fp8: Fp8 | None
     parallel: Parallel
-    cluster: Component
+    checkpoint: Checkpoint | None
+    cluster: Cluster
     task: Component
     data: Data
     train: Train
@@ -166,6 +212,16 @@ class Settings(Section):
     dry_run: bool
     rehearse: bool
     _typed_keys: frozenset[str] = frozenset()
+
+    @property
+    def exports(self) -> bool:
+        if self.checkpoint and (self.was_typed("checkpoint.save_hf_weights") or not self.checkpoint.save_hf_weights):
+            return self.checkpoint.save_hf_weights
+        return "export" in self.stages
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        return (self.checkpoint and self.checkpoint.output_dir) or self.output_dir / "checkpoints"
 
     def was_typed(self, key: str) -> bool:
         """Whether the command line names a key, even with the value that it would have had anyway."""

@@ -1,6 +1,9 @@
 """The edge between Hydra's raw config and typed settings, in both directions."""
 
+import os
 import re
+import sys
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
@@ -17,8 +20,25 @@ CONFIG_DIR = Path(__file__).parent
 _SECRET = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
 _LOGIN_IN_URL = re.compile(r"://[^/\s]*@")
 
-OmegaConf.register_new_resolver("if_set", lambda value, then, otherwise: otherwise if value is None else then)
-OmegaConf.register_new_resolver("expand_user", lambda path: str(Path(str(path)).expanduser()))
+
+def _slurm_job_or(timestamp: str) -> str:
+    """Tasks that srun starts each have their own clock, and a requeued job must find its folder again."""
+    if "SUBMITIT_EXECUTOR" in os.environ:
+        return timestamp  # Hydra brings the submitter's along
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1 and not (
+        "SLURM_JOB_ID" in os.environ and "TORCHELASTIC_RUN_ID" in os.environ
+    ):
+        return timestamp
+    return f"slurm-{os.environ['SLURM_JOB_ID']}-{zlib.crc32(repr(sys.argv[1:]).encode()):08x}"
+
+
+_RESOLVERS: dict[str, Any] = {
+    "if_set": lambda value, then, otherwise: otherwise if value is None else then,
+    "expand_user": lambda path: str(Path(str(path)).expanduser()),
+    "slurm_job_or": _slurm_job_or,
+}
+for _name, _resolver in _RESOLVERS.items():
+    OmegaConf.register_new_resolver(_name, _resolver, replace=True)
 
 
 def read_settings(config: DictConfig, overrides: Iterable[str]) -> Settings:
@@ -43,12 +63,21 @@ def read_option(group: str, option: str) -> dict[str, Any]:
 
 def write_settings(settings: Settings, path: Path) -> None:
     """Write the resolved config. A secret is replaced by a reference to its environment variable."""
-    values = settings.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    values = _escaped(settings.model_dump(mode="json", by_alias=True, exclude_unset=True))
     values["hardware"]["env"] = {
-        name: f"${{oc.env:{name}}}" if is_secret(name, value) else value
+        name: f"${{oc.env:{name}}}" if is_secret(name, value) else _escaped(value)
         for name, value in settings.hardware.env.items()
     }
     OmegaConf.save(values, path)
+
+
+def _escaped(value: Any) -> Any:
+    """Text that reads back as it is, and not as an interpolation."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def is_secret(variable: str, value: str) -> bool:
@@ -67,7 +96,7 @@ def known_keys(section: type[Section] = Settings, prefix: str = "") -> list[str]
 
 
 def _explain(problem: Any) -> str:
-    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str) and "[" not in part)
     if problem["type"] == "extra_forbidden":
         return str(unknown_key(key, known_keys()))
     if problem["type"] == "literal_error":

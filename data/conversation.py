@@ -19,6 +19,10 @@ class Picture(NamedTuple):
     height: int
     width: int
 
+    @property
+    def name(self) -> str:
+        return self.source if self.source.startswith("data:") else self.source.rpartition("/")[2]
+
 
 @dataclass(frozen=True)
 class Conversation:

@@ -4,7 +4,10 @@ Each rank measures a share of a step's rows, and the sizes are exchanged. All ra
 in the same way, and each loads only the rows that it was dealt.
 """
 
+import os
 import pickle
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -106,12 +109,26 @@ class Feed:
             num_workers=self.workers,
             collate_fn=_ByValue if self.workers else lambda result: result,
             pin_memory=pin_memory,
+            worker_init_fn=_outlive_stop_requests,
             **ahead,
         )
         for result in loader:
             if isinstance(result, UserError):
                 raise result
             yield result
+
+
+def _outlive_stop_requests(_: int) -> None:
+    """Slurm signals every process of a job, and the rank needs its workers to finish the step. Only it ends them."""
+    signals = {signal.SIGTERM, signal.SIGUSR2}
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+
+    def watch() -> None:
+        while signal.sigwaitinfo(signals).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Checks every row once, before launch, and keeps a copy in which any rank can seek any row."""
 
+import hashlib
 import itertools
 import json
 from array import array
@@ -29,6 +30,7 @@ class RowStore:
     rows: int = 0
     images: int = 0
     image_root: Path | None = None
+    digest: str = ""  # of the rows' text and their images' names and sizes, wherever the files lie
     # The first row with each order of roles, since a chat template may refuse some.
     shapes: dict[str, int] = field(default_factory=dict)
 
@@ -58,6 +60,7 @@ def store_rows(rows: Iterable[tuple[int, Any]], settings: Data, vision: bool, fo
     folder.mkdir(parents=True)
     store = RowStore(folder, str(settings.path or "the demo data"), image_root=settings.image_root)
     problems: list[str] = []
+    digest = hashlib.sha256()
     with (folder / "offsets").open("wb") as offsets, (folder / "rows").open("wb") as file:
         for row, (line, parsed) in enumerate(_parse_ahead(rows, settings, vision, store)):
             try:
@@ -71,6 +74,8 @@ def store_rows(rows: Iterable[tuple[int, Any]], settings: Data, vision: bool, fo
                 continue
             offsets.write(array("q", [file.tell()]))
             file.write(json.dumps([line, messages, pictures], ensure_ascii=False).encode() + b"\n")
+            names = [(picture.name, picture.height, picture.width) for picture in pictures]
+            digest.update(json.dumps([messages, names]).encode())
             store.rows += 1
             store.images += len(pictures)
             if len(store.shapes) < _MAX_SHAPES:
@@ -79,6 +84,7 @@ def store_rows(rows: Iterable[tuple[int, Any]], settings: Data, vision: bool, fo
         raise UserError("\n".join(problems))
     if not store.rows:
         raise UserError(f"data.path: {store.name} has no rows. Name a file with conversations in it.")
+    store.digest = digest.hexdigest()[:32]
     return store
 
 

@@ -11,8 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
@@ -22,6 +21,8 @@ from typing import Any
 from conf.errors import RunError
 from conf.layout import Rank
 from conf.schema import DeviceType
+from launchers.failures import as_run_error
+from launchers.signals import STOP_SIGNALS, StopRequest, handling, listening
 
 # How long the other ranks get to report, once one has failed. Their errors may be the cause or its echo.
 _REPORT_SECONDS = 0.5
@@ -45,30 +46,34 @@ class LocalLauncher:
         if device == "cpu" and not environment:
             self._context = multiprocessing.get_context("forkserver")
             self._context.set_forkserver_preload(list(libraries))
-            with _ignoring_interrupts():
+            # The server inherits this, and so neither prints a traceback at Ctrl-C nor dies while the ranks save.
+            with handling((signal.SIGINT, *STOP_SIGNALS), signal.SIG_IGN):
                 forkserver.ensure_running()
 
     def launch(self, work: Callable[[Any, Rank], None], job: Any, world_size: int) -> None:
         """Run `work(job, rank)` in `world_size` processes, and raise the first cause of any failure."""
         ranks: list[tuple[Any, Connection]] = []
         errand = pickle.dumps((work, job))  # opened after the libraries, whose order matters
-        with tempfile.TemporaryDirectory(prefix="upslope-") as folder, _terminating_as_interrupt():
+        with tempfile.TemporaryDirectory(prefix="upslope-") as folder, listening() as stop_requested:
             rendezvous = f"file://{Path(folder) / 'rendezvous'}"
             try:
                 for index in range(world_size):
                     receiver, sender = self._context.Pipe(duplex=False)
-                    rank = Rank(index, index, world_size, world_size, rendezvous)
+                    rank = Rank(index, index, world_size, world_size, rendezvous, StopRequest())
                     process = self._context.Process(target=_run_rank, args=(self._libraries, errand, rank, sender))
                     process.start()
                     ranks.append((process, receiver))
                     sender.close()
-                _watch(ranks)
+                _watch(ranks, stop_requested)
             finally:
                 for process, _ in ranks:
                     _kill(process)
 
 
 def _run_rank(libraries: Sequence[str], errand: bytes, rank: Rank, reports: Connection) -> None:
+    assert isinstance(rank.stop_requested, StopRequest)
+    for number in STOP_SIGNALS:
+        signal.signal(number, rank.stop_requested.note)
     # A group of its own keeps Ctrl-C away from the rank, and lets one signal end it with its data workers.
     os.setpgrp()
     threading.Thread(target=_die_with_launcher, daemon=True).start()
@@ -80,10 +85,8 @@ def _run_rank(libraries: Sequence[str], errand: bytes, rank: Rank, reports: Conn
         work, job = pickle.loads(errand)
         work(job, rank)
     except Exception as error:
-        if not isinstance(error, RunError):
-            error = RunError(f"Rank {rank.index} failed, so all ranks were stopped.\n{traceback.format_exc().rstrip()}")
         sys.stdout.flush()
-        reports.send(_Failure(time.monotonic(), error))
+        reports.send(_Failure(time.monotonic(), as_run_error(error, rank.index)))
         # Staying alive keeps this rank's connections open, so the others do not fail with errors of their own.
         threading.Event().wait()
 
@@ -95,7 +98,7 @@ def _die_with_launcher() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _watch(ranks: list[tuple[Any, Connection]]) -> None:
+def _watch(ranks: list[tuple[Any, Connection]], stop_requested: StopRequest) -> None:
     running = dict(enumerate(ranks))
     failures: list[_Failure] = []
     deadline = None
@@ -111,6 +114,9 @@ def _watch(ranks: list[tuple[Any, Connection]]) -> None:
                 del running[index]
                 if process.exitcode:
                     failures.append(_Failure(0, RunError(_describe_death(index, process.exitcode))))
+        if stop_requested() and 0 in running and _handles_stop_requests(running[0][0].pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(running[0][0].pid, signal.SIGUSR2)  # it tells the others
         if failures and deadline is None:
             deadline = time.monotonic() + _REPORT_SECONDS
     if failures:
@@ -130,19 +136,9 @@ def _kill(process: Any) -> None:
     process.join()
 
 
-@contextlib.contextmanager
-def _handling(number: int, handler: Any) -> Iterator[None]:
-    previous = signal.signal(number, handler)
+def _handles_stop_requests(pid: int) -> bool:
+    """A rank has its handlers by the time that it has its own group. Sooner, the signal would kill it or be lost."""
     try:
-        yield
-    finally:
-        signal.signal(number, previous)
-
-
-def _ignoring_interrupts() -> contextlib.AbstractContextManager[None]:
-    """A child started meanwhile inherits this, and so prints no traceback of its own at Ctrl-C."""
-    return _handling(signal.SIGINT, signal.SIG_IGN)
-
-
-def _terminating_as_interrupt() -> contextlib.AbstractContextManager[None]:
-    return _handling(signal.SIGTERM, signal.default_int_handler)
+        return os.getpgid(pid) == pid
+    except ProcessLookupError:
+        return False

@@ -53,7 +53,7 @@ class _WithLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, loss: Tensor) -> Tensor:
-        return hidden.view_as(hidden)
+        return hidden.clone()  # FSDP2 warns of a layer that returns a view
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -104,15 +105,15 @@ def expert_places(name: str, parameter: Tensor) -> dict[str, tuple[int, ...]]:
     }
 
 
-def stock_shape(name: str, parameter: Tensor) -> tuple[int, ...]:
-    is_split = name.endswith(".experts.gate_up_proj") and parameter.ndim == 4
-    return (len(parameter), 2 * parameter.shape[2], parameter.shape[3]) if is_split else tuple(parameter.shape)
+def stock_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
+    is_split = name.endswith(".experts.gate_up_proj") and len(shape) == 4
+    return (shape[0], 2 * shape[2], shape[3]) if is_split else tuple(shape)
 
 
 def _fitted(tensors: dict[str, StoredTensor], name: str, place: tuple[int, ...], parameter: Tensor) -> StoredTensor:
     if name not in tensors:
         raise UserError(f"model.path: the checkpoint has no tensor {name}. Check model.config and the files.")
-    stored, shape = tensors[name], stock_shape(name, parameter)[len(place) :]
+    stored, shape = tensors[name], stock_shape(name, parameter.shape)[len(place) :]
     if stored.shape != shape or stored.dtype not in _FLOAT_TYPES:
         raise UserError(
             f"model.path: {name} is {stored.dtype} {list(stored.shape)} in the checkpoint, but the "

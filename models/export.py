@@ -1,9 +1,10 @@
-"""Writes a sharded model as a Hugging Face folder, one tensor at a time."""
+"""Writes a model as a Hugging Face folder, one tensor at a time."""
 
 import json
 import math
 import shutil
 import struct
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +14,8 @@ import torch
 from torch import Tensor
 
 from models.checkpoint_files import StoredWeights, expert_places, stock_shape
+from models.saved_runs import Weight, unfinished
 from models.source import Source
-from models.stage import Stage
-from parallel.shards import gather
 
 MAX_FILE_BYTES = 5 * 10**9
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
@@ -35,7 +35,7 @@ _PROCESSING_FILES = (
 class _Piece:
     """One tensor of the export: a parameter, or one expert's part of it."""
 
-    parameter: Tensor
+    parameter: str
     place: tuple[int, ...]
     shape: tuple[int, ...]
 
@@ -43,44 +43,35 @@ class _Piece:
         return math.prod(self.shape) * dtype.itemsize
 
 
-def export_model(stage: Stage, source: Source, weights: StoredWeights | None, folder: Path) -> None:
-    """All ranks call this. `folder` appears only when whole, with the names that `weights` were stored under."""
-    mesh = stage.mesh
-    writes = mesh.dp_rank == 0 and mesh.tp_rank == 0
-    partial = folder.with_name(f"{folder.name}.partial")
-    partial.mkdir(exist_ok=True)
-    files = _split_into_files(_by_stored_name(stage, weights), stage.dtype)
-    sizes = [{name: piece.bytes(stage.dtype) for name, piece in file.items()} for file in files]
-    by_stage = [listing for listing in mesh.exchange(sizes if writes else None) if listing is not None]
-    all_sizes = [file for listing in by_stage for file in listing]
-    names = [f"model-{number:05d}-of-{len(all_sizes):05d}.safetensors" for number in range(1, len(all_sizes) + 1)]
-    if len(names) == 1:
-        names = ["model.safetensors"]
+@dataclass(frozen=True)
+class Writers:
+    """This process's place among those that export together. The default is one alone."""
 
-    # One buffer for all: the host's allocator does not always reuse freed ones, and would grow by the whole model.
-    buffer = torch.empty(max(p.numel() for p in stage.parameters()), dtype=stage.dtype, device=mesh.device)
-    for name, tensors in zip(names[sum(map(len, by_stage[: mesh.pp_rank])) :], files, strict=False):
-        with (partial / name).open("wb") if writes else nullcontext() as file:
-            _write_safetensors(file, tensors, buffer)
-    mesh.exchange("written")
+    exchange: Callable[[Any], list[Any]] = lambda value: [value]
+    stage: int = 0
+    writes: bool = True  # one rank of each stage does; the others only help to gather
 
-    if writes and mesh.is_first_stage:
-        if len(names) > 1:
-            weight_map = {tensor: name for name, file in zip(names, all_sizes, strict=True) for tensor in file}
-            index = {
-                "metadata": {"total_size": sum(sum(file.values()) for file in all_sizes)},
-                "weight_map": weight_map,
-            }
-            _write_json(partial / "model.safetensors.index.json", index)
-        config = {"architectures": [type(stage.model).__name__]} | _with_dtype(source.config, stage.dtype)
-        _write_json(partial / "config.json", config)
-        if source.folder:
-            # Nothing more: a template of the model's own could outrank the one that was trained on.
-            copy_processing_files(source.folder, partial, ("generation_config.json",))
-        assert source.tokenizer_folder is not None
-        copy_processing_files(source.tokenizer_folder, partial)
-        partial.rename(folder)
-    mesh.exchange("renamed")
+
+def describe_weights(model: Any, stored: StoredWeights | None) -> dict[str, Weight]:
+    """A whole model's parameters, under the names that they were stored with, or else are published with."""
+    weights = {}
+    for name, parameter in model.named_parameters():
+        places = expert_places(name, parameter) or {name: ()}
+        if stored is not None:
+            places = {tensor.name: tensor.place for tensor in stored.by_parameter[name]}
+        weights[name] = Weight(shape=tuple(parameter.shape), places=places)
+    return weights
+
+
+def write_model_files(source: Source, architecture: str, folder: Path) -> None:
+    """All of an export but its weights."""
+    folder.mkdir()
+    _write_json(folder / "config.json", {"architectures": [architecture]} | source.config)
+    if source.folder:
+        # Nothing more: a template of the model's own could outrank the one that was trained on.
+        copy_processing_files(source.folder, folder, ("generation_config.json",))
+    assert source.tokenizer_folder is not None
+    copy_processing_files(source.tokenizer_folder, folder)
 
 
 def copy_processing_files(source: Path, destination: Path, patterns: tuple[str, ...] = _PROCESSING_FILES) -> None:
@@ -88,30 +79,70 @@ def copy_processing_files(source: Path, destination: Path, patterns: tuple[str, 
         shutil.copyfile(path, destination / path.name)
 
 
-def _by_stored_name(stage: Stage, weights: StoredWeights | None) -> dict[str, _Piece]:
-    pieces = {}
-    for name, parameter in stage.own_parameters().items():
-        places = expert_places(name, parameter) or {name: ()}
-        if weights is not None:
-            places = {stored.name: stored.place for stored in weights.by_parameter[name]}
-        for stored_name, place in places.items():
-            pieces[stored_name] = _Piece(parameter, place, stock_shape(stored_name, parameter)[len(place) :])
-    return pieces
+def export_model(
+    weights: Mapping[str, Weight],
+    read: Callable[[str, Tensor], Tensor],
+    model_files: Path,
+    folder: Path,
+    like: Tensor,
+    writers: Writers,
+) -> None:
+    """`read(name, buffer)` gives one of this stage's `weights` whole. `like` has the dtype and the buffer's device.
+
+    `folder` appears only when whole, and only then replaces an earlier export.
+    """
+    partial, dtype, leads = unfinished(folder), like.dtype, writers.writes and writers.stage == 0
+    if leads:
+        shutil.rmtree(partial, ignore_errors=True)
+        shutil.copytree(model_files, partial)
+    files = _split_into_files(weights, dtype)
+    sizes = [{name: piece.bytes(dtype) for name, piece in file.items()} for file in files]
+    by_stage = [listing for listing in writers.exchange(sizes if writers.writes else None) if listing is not None]
+    all_sizes = [file for listing in by_stage for file in listing]
+    names = [f"model-{number:05d}-of-{len(all_sizes):05d}.safetensors" for number in range(1, len(all_sizes) + 1)]
+    if len(names) == 1:
+        names = ["model.safetensors"]
+
+    # One buffer for all: the host's allocator does not always reuse freed ones, and would grow by the whole model.
+    buffer = like.new_empty(max(math.prod(weight.shape) for weight in weights.values()))
+    for name, pieces in zip(names[sum(map(len, by_stage[: writers.stage])) :], files, strict=False):
+        with (partial / name).open("wb") if writers.writes else nullcontext() as file:
+            _write_safetensors(file, pieces, read, buffer)
+    writers.exchange("written")
+
+    if leads:
+        if len(names) > 1:
+            weight_map = {tensor: name for name, file in zip(names, all_sizes, strict=True) for tensor in file}
+            total = sum(sum(file.values()) for file in all_sizes)
+            index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+            _write_json(partial / "model.safetensors.index.json", index)
+        _write_json(partial / "config.json", _with_dtype(json.loads((partial / "config.json").read_bytes()), dtype))
+        earlier = folder.with_name(f".{folder.name}.earlier")
+        shutil.rmtree(earlier, ignore_errors=True)
+        if folder.exists():
+            folder.rename(earlier)
+        partial.rename(folder)
+        shutil.rmtree(earlier, ignore_errors=True)
+    writers.exchange("renamed")
 
 
-def _split_into_files(pieces: dict[str, _Piece], dtype: torch.dtype) -> list[dict[str, _Piece]]:
+def _split_into_files(weights: Mapping[str, Weight], dtype: torch.dtype) -> list[dict[str, _Piece]]:
     files: list[dict[str, _Piece]] = []
     room = 0
-    for name, piece in pieces.items():
-        if piece.bytes(dtype) > room:
-            files.append({})
-            room = MAX_FILE_BYTES
-        files[-1][name] = piece
-        room -= piece.bytes(dtype)
+    for parameter, weight in weights.items():
+        for name, place in weight.places.items():
+            piece = _Piece(parameter, place, stock_shape(name, weight.shape)[len(place) :])
+            if piece.bytes(dtype) > room:
+                files.append({})
+                room = MAX_FILE_BYTES
+            files[-1][name] = piece
+            room -= piece.bytes(dtype)
     return files
 
 
-def _write_safetensors(file: BinaryIO | None, pieces: dict[str, _Piece], buffer: Tensor) -> None:
+def _write_safetensors(
+    file: BinaryIO | None, pieces: dict[str, _Piece], read: Callable[[str, Tensor], Tensor], buffer: Tensor
+) -> None:
     """The safetensors library wants a whole file's tensors in memory at once, so this writes the format itself."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset, dtype = 0, buffer.dtype
@@ -125,8 +156,8 @@ def _write_safetensors(file: BinaryIO | None, pieces: dict[str, _Piece], buffer:
         file.write(struct.pack("<Q", len(encoded)) + encoded)
     gathered = None
     for piece in pieces.values():
-        if piece.parameter is not gathered:
-            gathered, whole = piece.parameter, gather(piece.parameter, buffer)
+        if piece.parameter != gathered:
+            gathered, whole = piece.parameter, read(piece.parameter, buffer)
         if file:
             file.write(whole[piece.place].cpu().flatten().view(torch.uint8).numpy().data)
 

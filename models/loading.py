@@ -14,10 +14,12 @@ from parallel.shards import local, local_box
 
 
 @torch.no_grad()
-def fill_model(model: nn.Module, skeleton: Any, weights: StoredWeights | None, seed: int) -> None:
+def fill_model(
+    model: nn.Module, skeleton: Any, weights: StoredWeights | None, seed: int, with_parameters: bool
+) -> None:
     """Read this rank's share of `weights`, or draw random ones. `skeleton` is the whole model on the meta device."""
     for name, module in model.named_modules():
-        parameters = dict(module.named_parameters(recurse=False))
+        parameters = dict(module.named_parameters(recurse=False)) if with_parameters else {}
         # Rotary frequencies are in no checkpoint.
         computed: dict[str, torch.Tensor] = dict(module.named_buffers(recurse=False))
         if weights is None:

@@ -7,6 +7,9 @@ from models.families import Family
 from ops.fp8 import ALIGNMENT
 from ops.traits import DeltaNet, Experts, Heads, Traits
 
+# A delta net's decay and write strength: tiny products, whose errors the recurrence would compound.
+_NEVER_FP8 = (".in_proj_a", ".in_proj_b")
+
 
 def read_traits(model: Any, family: Family, tp: int, precision: Precision, pack_tokens: int) -> Traits:
     """`model` is whole. The sizes are those that one of `tp` ranks sees."""
@@ -41,7 +44,9 @@ def read_traits(model: Any, family: Family, tp: int, precision: Precision, pack_
         ),
         rotary_scale=rotary.attention_scaling,
         sliding_window=bool(getattr(text, "sliding_window", None)),
-        dropout=text.attention_dropout,
+        dropout=max(
+            text.attention_dropout, getattr(model.config.vision_config, "attention_dropout", 0) if tower else 0
+        ),
         tower=tower,
         experts=experts,
         delta_net=delta_net,
@@ -53,7 +58,7 @@ def split_for_fp8(model: Any, family: Family, tp: int) -> tuple[list[str], list[
     suited: dict[bool, list[str]] = {True: [], False: []}
     rows = tuple(f".{block.row}" for block in family.blocks.values())
     for name, module in model.named_modules():
-        if hasattr(module, "in_features") and family.layer_of(name) is not None:
+        if hasattr(module, "in_features") and family.layer_of(name) is not None and not name.endswith(_NEVER_FP8):
             sides = [module.out_features, module.in_features]
             sides[name.endswith(rows)] //= tp if family.is_split_by_tp(f"{name}.weight") else 1
             suited[not any(side % ALIGNMENT for side in sides)].append(name)

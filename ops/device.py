@@ -3,6 +3,7 @@
 import os
 import resource
 import time
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,17 +29,18 @@ def start_device(device_type: DeviceType, rank: Rank, deterministic: bool) -> to
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // rank.local_size))
     if device_type == "npu":
-        _configure_npu()
+        configure_npu()
     device = torch.device("cpu")
     if device_type != "cpu":
         # Before any communicator exists: HCCL and NCCL bind theirs to the current device.
         device = torch.device(device_type, rank.local_index)
         torch.get_device_module(device).set_device(device)
-    dist.init_process_group(_BACKENDS[device_type], rank.rendezvous, rank=rank.index, world_size=rank.world_size)
+    meeting: dict[str, Any] = {"init_method" if isinstance(rank.rendezvous, str) else "store": rank.rendezvous}
+    dist.init_process_group(_BACKENDS[device_type], rank=rank.index, world_size=rank.world_size, **meeting)
     return device
 
 
-def _configure_npu() -> None:
+def configure_npu() -> None:
     import torch_npu
 
     # Prebuilt kernels, since each new pack length would compile again. Plain layouts, since FSDP2 copies raw storage.

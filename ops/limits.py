@@ -26,7 +26,7 @@ def npu_experts(model: Traits, _: Found) -> str | None:
     experts = model.experts
     if experts and (experts.count > 1024 or experts.top_k > 512 or max(model.width, 2 * experts.width) >= 2**16):
         return "it takes at most 1,024 experts, 512 a token, and widths below 65,536"
-    return None
+    return _needs_bf16(model)
 
 
 def silu_only(model: Traits, _: Found) -> str | None:
@@ -56,7 +56,8 @@ def liger_swiglu(model: Traits, device: Found) -> str | None:
 
 
 def fla(model: Traits, device: Found) -> str | None:
-    return missing_package("fla-core", "0.6.0") or silu_only(model, device) or _needs_bf16(model)
+    compiler = missing_package("triton-ascend" if device.device == "npu" else "triton", "3.2")
+    return missing_package("fla-core", "0.6.0") or compiler or silu_only(model, device) or _needs_bf16(model)
 
 
 def fp8(device: Found) -> str | None:

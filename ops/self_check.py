@@ -1,5 +1,7 @@
 """Runs each chosen kernel against eager on the device at hand, forward and backward, before any training."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -12,21 +14,41 @@ from ops.trials import Trial, Trials
 # Of a tensor's largest element. bf16 rounds by 0.4% at each step, and a wrong mask or scale is off by tens of percent.
 TOLERANCES = {"fp32": 1e-4, "bf16": 4e-2}
 _LENGTHS = [70, 2, 27, 1, 33]  # odd ones, and one that spans two of a delta rule's chunks
+_LONG_LENGTHS, _LONG_WINDOW = [2100, 130], 200  # past attention's tiles, and past the NPU's mask of 2,048
 _MOST_EXPERTS = 4
+# Their eager code leans on operations that few other programs ask of an accelerator.
+_UNUSUAL = ("moe_implementation", "causal_conv1d_implementation", "chunk_gated_delta_rule_implementation")
 
 
 def check_kernels(kernels: Kernels, model: Traits, device: torch.device) -> int:
     """Return how many kernels were tried, or stop the run at the first that is wrong."""
-    tried = {key: kernel for key, kernel in kernels.items() if kernel.name != "eager" and model.uses(key)}
-    for key, kernel in tried.items():
-        for trial in Trials(model, _LENGTHS, _MOST_EXPERTS).of(key):
+    tried = [
+        key
+        for key, kernel in kernels.items()
+        if model.uses(key) and (kernel.name != "eager" or (key in _UNUSUAL and device.type != "cpu"))
+    ]
+    for key in tried:
+        kernel = kernels[key]
+        for trial in trials_of(key, model):
             if problem := find_mismatch(key, kernel, trial, model, device):
                 safe = "sdpa" if kernel.name != "sdpa" and find_kernel(key, "sdpa", "cpu") else "eager"
+                advice = f"Add ops_implementation.{key}={safe} to avoid this kernel."
+                if kernel.name == "eager":
+                    advice = f"This is plain PyTorch, so check the device's software, or try ops_implementation.{key}."
                 raise RunError(
-                    f"The self-check of {key}={kernel.name} failed on {device} ({trial.name}): {problem}. Nothing was "
-                    f"trained. Add ops_implementation.{key}={safe} to avoid this kernel."
+                    f"The self-check of {key}={kernel.name} failed on {device} ({trial.name}): {problem}. "
+                    f"Nothing was trained. {advice}"
                 )
     return len(tried)
+
+
+def trials_of(key: str, model: Traits) -> list[Trial]:
+    trials = Trials(model, _LENGTHS, _MOST_EXPERTS).of(key)
+    if key != "attn_implementation":
+        return trials
+    tower = model.tower and replace(model.tower, count=1, shared=1)
+    narrow = replace(model, heads=replace(model.heads, count=2, shared=1), tower=tower)
+    return trials + Trials(narrow, _LONG_LENGTHS, 0, window=_LONG_WINDOW).of(key)
 
 
 def find_mismatch(key: str, kernel: Kernel, trial: Trial, model: Traits, device: torch.device) -> str | None:

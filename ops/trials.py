@@ -13,8 +13,6 @@ from ops.eager.attention import Pattern
 from ops.predictions import Head
 from ops.traits import Heads, Traits
 
-_WINDOW = 3  # so short that one key too many shows
-
 
 @dataclass(frozen=True)
 class Trial:
@@ -55,6 +53,7 @@ class Trials:
     lengths: list[int]
     most_experts: int  # of a model's experts, to bound the memory
     vocabulary: int = 1001
+    window: int = 3  # so short that one key too many shows
 
     def of(self, key: str) -> list[Trial]:
         with torch.random.fork_rng(devices=[], device_type="cpu"):
@@ -70,7 +69,7 @@ class Trials:
     def _attn(self) -> Iterator[Trial]:
         model = self.model
         cases: list[tuple[str, Heads, bool, int | None]] = [("causal", model.heads, True, None)]
-        cases += [("sliding window", model.heads, True, _WINDOW)] if model.sliding_window else []
+        cases += [("sliding window", model.heads, True, self.window)] if model.sliding_window else []
         cases += [("vision", model.tower, False, None)] if model.tower else []
         for name, heads, is_causal, window in cases:
             pattern = Pattern(self.lengths, is_causal, heads.size**-0.5, window)
@@ -91,8 +90,10 @@ class Trials:
 
     def _rms_norm(self) -> Iterator[Trial]:
         model = self.model
-        for name, shape in (("layer", (model.width,)), ("head", (model.heads.count, model.heads.size))):
-            inputs = {"the input": self._tokens(*shape), "the weight": self._random(shape[-1])}
+        head = (model.heads.count, model.heads.size)
+        # The heads' values are so small that eps counts.
+        for name, shape, scale in (("layer", (model.width,), 1), ("head", head, model.norm_eps**0.5)):
+            inputs = {"the input": scale * self._tokens(*shape), "the weight": self._random(shape[-1])}
             yield Trial(name, inputs, lambda kernel, *inputs: kernel(*inputs, model.norm_eps, model.zero_centred_norms))
 
     def _swiglu_mlp(self) -> Iterator[Trial]:

@@ -1,22 +1,26 @@
 """The checks of a config by itself. They are quick, and need no torch, device or weights."""
 
 import inspect
+import re
 
 from hydra.utils import get_object
 
 from conf.errors import UserError, unknown_key
 from conf.schema import Component, Settings
+from conf.settings import is_secret
 from models.source import find_source
 from ops.registry import check_choices
 from planning.layout import Shape, check_model_split, make_layout
 
-_RESULTS = ("metrics.jsonl", "hf")
 # How many leading arguments Upslope itself passes to each group's target.
 _SUPPLIED_ARGUMENTS = {"cluster": 0, "task": 0, "optimizer": 1, "scheduler": 3}
 
 
 def check_settings(settings: Settings) -> None:
     check_choices(settings.ops_implementation)
+    _check_stages(settings)
+    if "train" not in settings.stages:
+        return
     _check_combinations(settings)
     source = find_source(settings.model, offline=True)
     check_model_split(settings.parallel, Shape.of(source.config))
@@ -24,9 +28,14 @@ def check_settings(settings: Settings) -> None:
     _check_parts(settings, has_tower=source.family.tower is not None)
 
 
-def check_output_dir(settings: Settings) -> None:
-    if any((settings.output_dir / name).exists() for name in _RESULTS):
-        raise UserError(f"output_dir={settings.output_dir} holds an earlier run. Choose another, or delete that one.")
+def with_ranks(settings: Settings, nodes: int, each: int) -> Settings:
+    """The settings for ranks that another program has started."""
+    if settings.was_typed("hardware.devices") and settings.hardware.devices not in (None, each):
+        raise UserError(
+            f"hardware.devices={settings.hardware.devices}, but the job was started with {each} process(es) a node. "
+            "Start one for each device."
+        )
+    return settings.changed(cluster={"nodes": nodes}, hardware={"devices": each})
 
 
 def check_component(settings: Settings, group: str) -> None:
@@ -54,11 +63,25 @@ def import_target(group: str, target: str) -> type:
         ) from None
 
 
-def _check_combinations(settings: Settings) -> None:
+def _check_stages(settings: Settings) -> None:
     if settings.dry_run and settings.rehearse:
         raise UserError("dry_run=true runs nothing, and rehearse=true runs a few steps. Choose one.")
-    if settings.stages not in (["train"], ["train", "export"]):
-        raise UserError("stages must be [train] or [train,export]: an export is of the weights just trained.")
+    if settings.stages not in (["train"], ["export"], ["train", "export"]):
+        raise UserError("stages must be [train], [export] or [train,export].")
+    if settings.stages == ["export"] and (settings.rehearse or settings.checkpoint is None or not settings.exports):
+        raise UserError("stages=[export] reads a checkpoint. Remove rehearse, checkpoint=none and save_hf_weights.")
+    keys = settings.checkpoint
+    if keys and keys.start_path is None and not (keys.load_optimizer and keys.load_rng):
+        raise UserError(
+            "checkpoint.load_optimizer and checkpoint.load_rng say what to take from another checkpoint. "
+            "Name it with checkpoint.resume=PATH."
+        )
+    for line in settings.cluster.setup:
+        if any(is_secret(name, value) for name, value in re.findall(r"(\w+)=[\"']?([^\s\"'$]\S*)", line)):
+            raise UserError("cluster.setup would write a secret into the job script. Export it in your shell instead.")
+
+
+def _check_combinations(settings: Settings) -> None:
     if (settings.scheduler.min_lr or 0) > settings.optimizer.lr:
         raise UserError(
             f"scheduler.min_lr={settings.scheduler.min_lr} is above optimizer.lr={settings.optimizer.lr}. Lower it."

@@ -32,9 +32,16 @@ class Placement:
         return self.found.device
 
 
-def place(settings: Settings) -> Placement:
-    hardware, is_real = settings.hardware, not (settings.dry_run or settings.rehearse)
-    found, warnings = _find_best(is_real) if hardware.device == "auto" else (detect(hardware.device), [])
+def place(settings: Settings, elsewhere: bool = False) -> Placement:
+    """A job that runs `elsewhere`, as from a login node, is not held against this machine's devices."""
+    hardware, is_real = settings.hardware, not (settings.dry_run or settings.rehearse or elsewhere)
+    if hardware.device == "auto":
+        found, warnings = _find_best(is_real)
+        if elsewhere:
+            warnings.append(f"hardware=auto takes the nodes to be like this machine: {found.device}. If not, name it.")
+            found = Found("cpu") if found.device == "cpu" else found
+    else:
+        found, warnings = Found(hardware.device) if elsewhere else detect(hardware.device), []
     on_cpu = found.device == "cpu"
     layout = make_layout(settings, accelerators=0 if on_cpu else found.count)
     check_device(settings, found.device)
@@ -43,11 +50,15 @@ def place(settings: Settings) -> Placement:
     if is_real and not on_cpu:
         if not found.count:
             raise UserError(f"This machine has no working {_NAMES[found.device]}: {found.why_none}. {_WAYS_ON}")
-        if layout.world_size > found.count:
+        if layout.node_size > found.count:
             raise UserError(
-                f"The job needs {layout.world_size} devices, but this machine shows {found.count}. "
+                f"The job needs {layout.node_size} devices, but this machine shows {found.count}. "
                 f"Set hardware.devices={found.count} and a parallel layout that divides it. {_WAYS_ON}"
             )
+    if layout.node_size % layout.tp:
+        warnings.append("TP spans nodes, so every layer will wait for the network. Keep parallel.tp within a node.")
+    if is_real and not on_cpu and layout.nodes > 1 and layout.node_size < found.count:
+        warnings.append(f"Each node runs {layout.node_size} rank(s), but has {found.count} devices.")
     precision = settings.train.precision
     if precision == "auto":
         precision = "fp32" if on_cpu else "bf16"

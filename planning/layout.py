@@ -1,6 +1,7 @@
 """Fits the parallel layout to the model and the devices. Imports no torch for a config with the usual keys."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,19 +87,23 @@ def make_layout(settings: Settings, accelerators: int) -> Layout:
     parallel, train = settings.parallel, settings.train
     replica = parallel.tp * parallel.pp
     least = replica * (parallel.dp or 1)
-    devices = settings.hardware.devices or (least if parallel.dp else max(accelerators, least))
-    if parallel.dp and devices != least:
+    nodes, each = _nodes_and_devices(settings, least, accelerators)
+    devices = f"hardware.devices={each}" + (f" x cluster.nodes={nodes}" if nodes > 1 else "")
+    if parallel.dp and nodes * each != least:
+        fix = f"hardware.devices={least // nodes}" if least % nodes == 0 else "a cluster.nodes that divides it"
         raise UserError(
-            f"hardware.devices={devices} is not parallel.tp x parallel.pp x parallel.dp = {least}. "
-            f"Set hardware.devices={least}, or parallel.dp=null to let data parallelism take the rest."
+            f"{devices} is not parallel.tp x parallel.pp x parallel.dp = {least}. "
+            f"Set {fix}, or parallel.dp=null to let data parallelism take the rest."
         )
-    if devices % replica:
+    if nodes * each % replica:
+        unit = replica // math.gcd(replica, nodes)
         raise UserError(
-            f"parallel.tp={parallel.tp} x parallel.pp={parallel.pp} = {replica} does not divide "
-            f"hardware.devices={devices}. The nearest valid value is "
-            f"hardware.devices={max(devices // replica, 1) * replica}."
+            f"parallel.tp={parallel.tp} x parallel.pp={parallel.pp} = {replica} does not divide {devices}. "
+            f"The nearest valid value is hardware.devices={max(each // unit, 1) * unit}."
         )
-    layout = Layout(devices // replica, parallel.tp, parallel.pp, data_parallel=parallel.data_parallel)
+    layout = Layout(
+        nodes * each // replica, parallel.tp, parallel.pp, data_parallel=parallel.data_parallel, nodes=nodes
+    )
     round_size = train.micro_batch_size * layout.dp
     if not settings.data.packing and train.global_batch_size % round_size:
         raise UserError(
@@ -107,6 +112,18 @@ def make_layout(settings: Settings, accelerators: int) -> Layout:
             f"train.global_batch_size={max(round(train.global_batch_size / round_size), 1) * round_size}."
         )
     return layout
+
+
+def _nodes_and_devices(settings: Settings, least: int, accelerators: int) -> tuple[int, int]:
+    """Only a cluster that has the key `nodes` has more than one."""
+    hardware = settings.hardware
+    nodes = settings.cluster.nodes if "nodes" in settings.cluster.model_fields_set else 1
+    needed = math.ceil(least / (nodes or 1))
+    if settings.parallel.dp:
+        each = hardware.devices or (needed if nodes else min(needed, hardware.node_devices or needed))
+    else:
+        each = hardware.devices or hardware.node_devices or max(accelerators, needed)
+    return nodes or math.ceil(least / each), each
 
 
 def _nearest(value: int, valid: list[int]) -> int:

@@ -1,17 +1,20 @@
 """A checked job: all that its ranks need to know, and its description for people and for plan.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from conf.schema import Recompute, Settings
 from data.store import RowStore
 from models.checkpoint_files import StoredWeights
+from models.saved_runs import Weight
 from models.source import Source
 from ops.registry import Kernels
 from ops.traits import Traits
 from planning.costs import Flops
 from planning.hardware import Placement
 from planning.operators import Choice
+from planning.resume import Start
 
 _MEMORY_COUNTS = "weights, gradients and optimizer state; activations come on top"
 
@@ -35,6 +38,11 @@ class Plan:
     flops: Flops
     stage_memory_gib: list[float]
     warnings: list[str]
+    described_weights: dict[str, Weight] = field(default_factory=dict)
+    model_files: Path | None = None  # all of an export but its weights; None where the tokenizer is not at hand
+    start: Start = field(default_factory=Start)
+    identity: dict[str, Any] = field(default_factory=dict)
+    recipe: dict[str, Any] = field(default_factory=dict)
 
     @property
     def kernels(self) -> Kernels:
@@ -45,7 +53,7 @@ class Plan:
         """The lower bound for one device or, where all ranks share one memory, for that."""
         layout = self.placement.layout
         if self.placement.memory_is_shared:
-            return sum(self.stage_memory_gib) * layout.world_size / layout.pp
+            return sum(self.stage_memory_gib) * layout.node_size / layout.pp
         return max(self.stage_memory_gib)
 
     @property
@@ -63,6 +71,7 @@ class Plan:
             "precision": self.placement.precision,
             "recompute": self.recompute,
             "world_size": layout.world_size,
+            "nodes": layout.nodes,
             "layout": {axis: getattr(layout, axis) for axis in ("dp", "tp", "pp", "cp", "ep")},
             "data_parallel": layout.data_parallel,
             "stage_layers": [len(layers) for layers in self.stage_layers],
@@ -88,11 +97,12 @@ class Plan:
         capacity = f" of {holder} {self.placement.memory_gib:.0f} GiB" if self.placement.memory_gib else ""
         stages = " + ".join(str(len(layers)) for layers in self.stage_layers)
         operators = [f"{key}: {choice.describe()}" for key, choice in self.operators.items()]
+        nodes = f" on {layout.nodes} nodes" if layout.nodes > 1 else ""
         fp8 = f", FP8 ({settings.fp8.format}) in {len(self.fp8_layers)} linear layers" if settings.fp8 else ""
         lines = {
             "model": f"{name}{revision} ({self.source.config['model_type']}, {start})",
             "parameters": f"{self.parameters:,}, of which {self.trainable_parameters:,} train",
-            "devices": f"{layout.world_size} x {self.placement.device}, {self.placement.precision}{fp8}",
+            "devices": f"{layout.world_size} x {self.placement.device}{nodes}, {self.placement.precision}{fp8}",
             "recompute": self.recompute,
             "layout": f"dp {layout.dp} ({layout.data_parallel}) x tp {layout.tp} x pp {layout.pp} ({stages} layers)",
             "memory": f"at least {self.needed_gib:.2f} GiB{capacity} ({_MEMORY_COUNTS})",
@@ -100,6 +110,18 @@ class Plan:
             "steps": f"{self.steps:,} of {settings.train.global_batch_size} rows, up to {settings.data.max_length:,} "
             f"tokens each, {'packed' if settings.data.packing else 'padded'}, lr {settings.optimizer.lr:g}",
             "operators": ("\n" + " " * 14).join(operators),
+            "checkpoints": self._describe_checkpoints(),
             "output": str(settings.output_dir),
         }
         return "\n".join(["Plan", *(f"  {topic:<12}{text}" for topic, text in lines.items())])
+
+    def _describe_checkpoints(self) -> str:
+        keys = self.settings.checkpoint
+        if keys is None:
+            return "none"
+        times = [f"every {n:,} {unit}(s)" for n, unit in ((keys.save_steps, "step"), (keys.save_epochs, "epoch")) if n]
+        text = f"{', '.join([*times, 'at the end'])}, keeping {keys.keep_max or 'all'}"
+        if self.start.candidates:
+            verb = "resuming from" if self.start.load_optimizer else "starting from the weights of"
+            text += f"; {verb} {self.start.candidates[0].folder}"
+        return text

@@ -1,6 +1,7 @@
 """Turns checked settings into a plan: reads the data and the model's description, but trains nothing."""
 
 import math
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from data.store import RowStore, store_rows
 from models.building import build_skeleton
 from models.builtin_tokenizer import write_builtin_tokenizer
 from models.checkpoint_files import has_weights, list_tensors, match_weights, tied_copies_differ
+from models.export import describe_weights, write_model_files
 from models.overrides import check_overrides
 from models.processing import load_encoder
 from models.source import Source, fetch_weights, find_source, merge
@@ -23,9 +25,11 @@ from ops.traits import Traits
 from planning.checks import check_component, import_target
 from planning.costs import Flops, state_gib
 from planning.hardware import Placement
+from planning.identity import identity_of, recipe_of
 from planning.layout import Shape, check_model_split, split_layers
 from planning.operators import choose_operators
 from planning.plan import Plan
+from planning.resume import check_start, find_start
 from planning.trial import try_rows
 
 
@@ -61,7 +65,20 @@ def make_plan(settings: Settings, placement: Placement, scratch: Path, store: Ro
         is_real or (source.folder and source.revision is None and has_weights(source.folder))
     ):
         plan = _with_weights(plan)
-    return plan
+    return _with_start(plan, scratch)
+
+
+def _with_start(plan: Plan, scratch: Path) -> Plan:
+    settings, source = plan.settings, plan.source
+    model = build_skeleton(settings.model.target, source.config, ())
+    plan = replace(plan, described_weights=describe_weights(model, plan.weights))
+    if source.tokenizer_folder:
+        plan = replace(plan, model_files=Path(tempfile.mkdtemp(dir=scratch)) / "model")
+        assert plan.model_files is not None
+        write_model_files(source, type(model).__name__, plan.model_files)
+    start, identity, recipe = find_start(settings, plan.warnings.append), identity_of(plan), recipe_of(plan)
+    plan.warnings.extend(check_start(start, settings, identity, recipe, plan.described_weights))
+    return replace(plan, start=start, identity=identity, recipe=recipe)
 
 
 def _count(settings: Settings, placement: Placement, source: Source, store: RowStore) -> Plan:

@@ -19,6 +19,7 @@ _STEPS = 3
 _ROWS_A_STEP = 8
 _USUAL_LENGTH = 2048
 _LEAST_ANSWER = 64
+_FRESH_START = {"output_dir": None, "resume": "auto", "load_optimizer": True, "load_rng": True}
 _BYTES_A_TOKEN = 4  # the stand-in tokenizer spells text out
 
 
@@ -40,9 +41,18 @@ def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
     output_dir.mkdir()
     twin = settings.changed(
         model={"path": str(folder), "tokenizer_path": None, "revision": None, "config": {}},
-        hardware={"device": "cpu", "devices": None, "memory_gib": None, "peak_tflops": None, "env": {}},
+        hardware={
+            "device": "cpu",
+            "devices": None,
+            "node_devices": None,
+            "memory_gib": None,
+            "peak_tflops": None,
+            "env": {},
+        },
         ops_implementation=_cpu_operators(real),
         fp8=None,
+        cluster={"nodes": 1},
+        checkpoint=settings.checkpoint and _FRESH_START,
         parallel={"dp": min(layout.dp, 2), "tp": min(layout.tp, 2), "pp": min(layout.pp, 2)},
         data={"max_length": max_length, "workers": min(settings.data.workers, 1)},
         train={

@@ -11,13 +11,30 @@ from planning.planner import make_plan
 from stages.logs import log_to
 
 
-def plan_job(settings: Settings, placement: Placement, scratch: Path) -> Plan:
+def plan_job(settings: Settings, placement: Placement, scratch: Path, writes: bool) -> Plan:
     plan = make_plan(settings, placement, scratch)
-    write_settings(settings, settings.output_dir / "config.yaml")
-    content = json.dumps(plan.to_json(), indent=2, ensure_ascii=False)
-    (settings.output_dir / "plan.json").write_text(content + "\n", encoding="utf-8")
-    log = log_to(settings.output_dir)
+    if writes:
+        write_settings(settings, settings.output_dir / "config.yaml")
+        content = json.dumps(plan.to_json(), indent=2, ensure_ascii=False)
+        (settings.output_dir / "plan.json").write_text(content + "\n", encoding="utf-8")
+    log = log_to(settings.output_dir if writes else None)
     log.info(plan.describe())
     for warning in plan.warnings:
         log.warning(warning)
     return plan
+
+
+def frozen_settings(plan: Plan) -> Settings:
+    """The settings with all that the plan has settled, for a job that plans again on its nodes."""
+    settings, source = plan.settings, plan.source
+    model: dict[str, str | None] = {"revision": source.revision}
+    if settings.model.path and source.folder and source.revision is None:
+        model["path"] = str(source.folder)
+    if settings.model.tokenizer_path:
+        model["tokenizer_path"] = str(source.tokenizer_folder)
+    return settings.changed(
+        model=model,
+        data={"image_root": plan.store.image_root},
+        hardware={"device": plan.placement.device, "env": plan.placement.environment},
+        stages=["train", "export"] if settings.exports else ["train"],
+    )

@@ -1,18 +1,24 @@
 """Runs a job's tiny twin on local CPU ranks, beside the stock model."""
 
+import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.utils.logging import disable_progress_bar
 
+from conf.errors import RunError
 from conf.layout import Rank
 from models.building import build_skeleton
+from parallel.shards import local
 from planning.plan import Plan
 from planning.rehearsal import not_checked, plan_rehearsal
-from stages.logs import log_to
+from planning.resume import find_start
 from stages.train import build_trainer, joined, run_stages
+from training.loop import Trainer
+from training.state import collect_state
 from training.stock_check import StockCheck
 
 
@@ -20,7 +26,7 @@ def rehearse(real: Plan, scratch: Path, launch: Callable[[Callable[[Plan, Rank],
     disable_progress_bar()
     twin = plan_rehearsal(real, scratch)
     layout = twin.placement.layout
-    log = log_to(real.settings.output_dir)
+    log = logging.getLogger("upslope")
     log.info(
         f"Rehearsing with a twin of {twin.parameters:,} parameters on {layout.world_size} CPU rank(s): "
         f"dp {layout.dp} x tp {layout.tp} x pp {layout.pp}"
@@ -32,11 +38,26 @@ def rehearse(real: Plan, scratch: Path, launch: Callable[[Callable[[Plan, Rank],
 def _rehearse_rank(plan: Plan, rank: Rank) -> None:
     disable_progress_bar()
     with joined(plan, rank) as mesh:
+        stock = _stock_model(plan) if rank.index == 0 else None
         trainer = build_trainer(plan, mesh)
-        check = StockCheck(trainer, _stock_model(plan) if rank.index == 0 else None, plan.weights is not None)
+        if plan.settings.checkpoint and plan.steps > 1:
+            check = StockCheck(trainer, stock, plan.weights is not None)
+            if not run_stages(plan, trainer, [check], lambda: trainer.position.step == plan.steps - 1):
+                plan, trainer = _resumed(plan, trainer)
+        check = StockCheck(trainer, stock, plan.weights is not None)
         run_stages(plan, trainer, [check])
-        if "export" in plan.settings.stages:
+        if plan.settings.exports:
             check.check_export(plan.settings.output_dir / "hf")
+
+
+def _resumed(plan: Plan, before: Trainer) -> tuple[Plan, Trainer]:
+    plan = replace(plan, start=find_start(plan.settings, plan.warnings.append))
+    after = build_trainer(plan, before.engine.stage.mesh)
+    saved, loaded = (collect_state(trainer.engine.stage, trainer.optimizer) for trainer in (before, after))
+    for name, tensor in saved.items():
+        if name not in loaded or not torch.equal(local(tensor), local(loaded[name])):
+            raise RunError(f"The rehearsal failed: {name} did not come back from the checkpoint as it was saved.")
+    return plan, after
 
 
 def _stock_model(plan: Plan) -> Any:

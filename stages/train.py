@@ -1,12 +1,14 @@
 """One rank's part in training: assemble the trainer from the plan, run it, and export."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 import torch.distributed as dist
+from torch import nn
 
+from conf.errors import Stopped
 from conf.layout import Rank
 from data.feed import Feed, Reader
 from data.order import Order
@@ -15,6 +17,7 @@ from data.samples import SampleEncoder
 from models.building import build_skeleton
 from models.loading import fill_model
 from models.processing import load_encoder
+from models.saved_runs import Manifest
 from models.sharding import shard_model
 from models.stage import Stage
 from models.vision.adapter import VisionAdapter
@@ -22,9 +25,11 @@ from ops.device import DTYPES, measure_tflops, start_device
 from ops.fp8 import DelayedScaling
 from ops.self_check import check_kernels
 from parallel.mesh import Mesh
+from parallel.sharded_files import ShardFiles
 from planning.plan import Plan
 from stages.export import export
 from stages.logs import log_to
+from stages.resume import open_start
 from training.callbacks import Callback
 from training.cut_rows import CutRows
 from training.engine import Engine
@@ -32,6 +37,8 @@ from training.loop import Trainer
 from training.metrics import Metrics
 from training.optimizer import parameter_groups
 from training.progress import Progress
+from training.saving import Saver
+from training.state import load_optimizer, load_weights
 from training.tasks import Task
 
 log = logging.getLogger("upslope")
@@ -39,7 +46,17 @@ log = logging.getLogger("upslope")
 
 def train(plan: Plan, rank: Rank) -> None:
     with joined(plan, rank) as mesh:
-        run_stages(plan, build_trainer(plan, mesh))
+        trainer = build_trainer(plan, mesh)
+        is_complete = run_stages(plan, trainer, stop_requested=rank.stop_requested)
+    if not is_complete:
+        kept = (
+            "It is saved: repeat the command with this output_dir to go on"
+            if plan.settings.checkpoint
+            else "Nothing is saved"
+        )
+        raise Stopped(
+            f"A signal stopped the run in {plan.settings.output_dir} after step {trainer.position.step}. {kept}."
+        )
 
 
 @contextmanager
@@ -54,11 +71,21 @@ def joined(plan: Plan, rank: Rank) -> Iterator[Mesh]:
     dist.destroy_process_group()
 
 
-def run_stages(plan: Plan, trainer: Trainer, watchers: Sequence[Callback] = ()) -> None:
-    trainer.train([*_reporters(plan, trainer.engine.stage), *watchers])
-    if "export" in plan.settings.stages:
+def run_stages(
+    plan: Plan, trainer: Trainer, watchers: Sequence[Callback] = (), stop_requested: Callable[[], bool] = lambda: False
+) -> bool:
+    """Return whether the run is complete. A request to any one rank stops all, after the same step."""
+    stage, saver = trainer.engine.stage, _saver(plan, trainer)
+    callbacks = [*_reporters(plan, trainer), *watchers, *([saver] if saver else [])]
+    is_complete = trainer.train(callbacks, lambda: any(stage.mesh.exchange(stop_requested())))
+    if saver:
+        saver.save()
+        saver.wait()
+        stage.mesh.exchange("saved")
+    if is_complete and plan.settings.exports:
         trainer.optimizer.state.clear()  # room for the tensors that the export gathers
-        export(plan, trainer.engine.stage)
+        export(plan, stage)
+    return is_complete
 
 
 def build_trainer(plan: Plan, mesh: Mesh) -> Trainer:
@@ -66,17 +93,45 @@ def build_trainer(plan: Plan, mesh: Mesh) -> Trainer:
     assert plan.source.tokenizer_folder is not None
     encoder, vision = load_encoder(plan.source.tokenizer_folder, plan.source.config, settings.data.max_length)
     _check_kernels(plan, mesh)
-    stage = _build_stage(plan, mesh, vision)
+    saved = open_start(plan, mesh)
+    position = plan.start.position(saved, settings.seed)
+    files = ShardFiles(saved.folder) if saved else None
+    stage = _build_stage(plan, mesh, vision, files)
+    optimizer = settings.optimizer.bind()(parameter_groups(stage.parameters()))
+    if files and plan.start.load_optimizer:
+        load_optimizer(stage, optimizer, files)
     task = settings.task.bind()()
     return Trainer(
-        engine=Engine(stage, settings.seed),
+        engine=Engine(stage, position.dropout_seed, position.dropout_offset),
         task=task,
-        feed=_build_feed(plan, mesh, task, encoder),
-        optimizer=settings.optimizer.bind()(parameter_groups(stage.parameters())),
+        feed=_build_feed(plan, mesh, task, encoder, position.order_seed),
+        optimizer=optimizer,
         schedule=partial(settings.scheduler.bind(), settings.optimizer.lr, plan.steps),
         steps=plan.steps,
         max_grad_norm=settings.train.max_grad_norm,
+        position=position,
     )
+
+
+def _saver(plan: Plan, trainer: Trainer) -> Saver | None:
+    settings = plan.settings
+    if settings.checkpoint is None:
+        return None
+    assert plan.model_files is not None
+    manifest = Manifest(
+        position=trainer.position,
+        origin=plan.start.origin,
+        identity=plan.identity,
+        recipe=plan.recipe,
+        precision=plan.placement.precision,
+        weights=plan.described_weights,
+    )
+    saver = Saver(
+        trainer, settings.checkpoint, manifest, plan.model_files, settings.output_dir, settings.checkpoint_dir
+    )
+    if not plan.start.is_own:
+        saver.saved_step = 0  # the run's own folder has none yet
+    return saver
 
 
 def _check_kernels(plan: Plan, mesh: Mesh) -> None:
@@ -87,9 +142,15 @@ def _check_kernels(plan: Plan, mesh: Mesh) -> None:
         log.info(f"The self-check passed: {count} kernel(s) equal eager's on every rank, forward and backward.")
 
 
-def _build_stage(plan: Plan, mesh: Mesh, vision: VisionAdapter | None) -> Stage:
+def _build_stage(plan: Plan, mesh: Mesh, vision: VisionAdapter | None, files: ShardFiles | None) -> Stage:
     settings = plan.settings
     skeleton = partial(build_skeleton, settings.model.target, plan.source.config, settings.model.freeze)
+
+    def fill(model: nn.Module) -> None:
+        fill_model(model, skeleton(), plan.weights, settings.seed, with_parameters=files is None)
+        if files:
+            load_weights(model, files)
+
     stage = shard_model(
         skeleton(),
         plan.source.family,
@@ -99,7 +160,7 @@ def _build_stage(plan: Plan, mesh: Mesh, vision: VisionAdapter | None) -> Stage:
         kernels=plan.kernels,
         dtype=DTYPES[plan.placement.precision],
         recompute=plan.recompute,
-        fill=partial(fill_model, skeleton=skeleton(), weights=plan.weights, seed=settings.seed),
+        fill=fill,
     )
     layers = [module for name, module in stage.model.named_modules() if name in plan.fp8_layers]
     if settings.fp8 and layers:
@@ -107,15 +168,13 @@ def _build_stage(plan: Plan, mesh: Mesh, vision: VisionAdapter | None) -> Stage:
     return stage
 
 
-def _build_feed(plan: Plan, mesh: Mesh, task: Task, encoder: SampleEncoder) -> Feed:
+def _build_feed(plan: Plan, mesh: Mesh, task: Task, encoder: SampleEncoder, order_seed: int) -> Feed:
     data, train, layout = plan.settings.data, plan.settings.train, mesh.layout
     return Feed(
         store=plan.store,
         encode=lambda conversation: task.samples(conversation, encoder),
         images=encoder.images,
-        order=Order(
-            plan.store.rows, train.global_batch_size, plan.epochs, plan.settings.seed if data.shuffle else None
-        ),
+        order=Order(plan.store.rows, train.global_batch_size, plan.epochs, order_seed if data.shuffle else None),
         packer=Packer(layout.dp, layout.pp, train.micro_batch_size, data.max_length, data.packing),
         reader=Reader(
             rank=dist.get_rank(),
@@ -129,10 +188,11 @@ def _build_feed(plan: Plan, mesh: Mesh, task: Task, encoder: SampleEncoder) -> F
     )
 
 
-def _reporters(plan: Plan, stage: Stage) -> list[Callback]:
+def _reporters(plan: Plan, trainer: Trainer) -> list[Callback]:
+    stage = trainer.engine.stage
     settings, mesh, leads = plan.settings, stage.mesh, dist.get_rank() == 0
     peak_tflops = sum(mesh.exchange(plan.placement.peak_tflops or measure_tflops(mesh.device, stage.dtype)))
-    progress = Progress(plan.steps, settings.train.log_steps) if leads else None
+    progress = Progress(trainer.position.step, plan.steps, settings.train.log_steps) if leads else None
     metrics = Metrics(
         settings.output_dir / "metrics.jsonl", progress, mesh, lambda step: plan.flops.count(step.sizes), peak_tflops
     )

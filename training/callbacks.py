@@ -24,5 +24,8 @@ class Callback:
     def on_update(self, step: Step, result: Result) -> None:
         """The weights have been updated."""
 
+    def on_position(self, step: Step) -> None:
+        """The step's rows are consumed, with an update or without, and the trainer's position says so."""
+
     def on_end(self) -> None:
         """Training has ended, perhaps by an error, so other ranks may be gone."""

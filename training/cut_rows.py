@@ -15,13 +15,14 @@ log = logging.getLogger("upslope")
 class CutRows(Callback):
     def __init__(self, path: Path, store: RowStore, max_length: int) -> None:
         self.path, self.store, self.max_length = path, store, max_length
-        self.counts: Counter[str] = Counter()
-        self.seen = 0
+        earlier = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+        self.counts = Counter(json.loads(line)["action"] for line in earlier)
+        self.seen = store.rows
 
     def on_rows(self, step: Step) -> None:
         if step.window.epoch > 0:
             return  # later epochs hold the same rows
-        self.seen += len(step.window.rows)
+        self.seen = step.window.after.offset or self.store.rows
         for size in [*step.dropped, *(size for size in step.sizes if size.tokens < size.uncut_tokens)]:
             action = "cut" if size.labels else "dropped"
             record = {"file": self.store.name, "row": size.row + 1, "line": self.store.line(size.row)}

@@ -25,6 +25,7 @@ from training.tasks import Task
 class Engine:
     stage: Stage
     seed: int
+    seed_offset: int  # added to a step's number
 
     def compute_gradients(self, task: Task, step: Step, number: int) -> tuple[dict[str, float], float]:
         """Leave the whole step's gradients on the weights, and return its losses and their norm on every rank."""
@@ -37,7 +38,7 @@ class Engine:
             total.add_(loss.detach())
             return loss
 
-        self._run(step.batches, score, number, step.tokens)
+        self._run(step.batches, score, number + self.seed_offset, step.tokens)
         if stage.fp8:
             stage.fp8.end_step(number, mesh.stage_groups)
         reduce_tp_replicas(stage.parameters(), head_norm_parameters(stage), mesh)

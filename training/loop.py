@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import torch
 
 from conf.errors import RunError
 from data.feed import Feed, Step
 from data.order import Cursor
+from models.saved_runs import Position
 from training.callbacks import Callback, Result
 from training.engine import Engine
 from training.tasks import Task
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trainer:
     engine: Engine
     task: Task
@@ -23,19 +24,26 @@ class Trainer:
     schedule: Callable[[int], float]
     steps: int
     max_grad_norm: float | None
+    position: Position
 
-    def train(self, callbacks: Sequence[Callback]) -> None:
-        number = 0
+    def train(self, callbacks: Sequence[Callback], should_stop: Callable[[], bool]) -> bool:
+        """Return whether the run is complete. `should_stop` must give all ranks the same answer."""
+        start = Cursor(self.position.epoch, self.position.offset)
         try:
-            for step in self.task.steps(self.feed, Cursor()):
+            for step in self.task.steps(self.feed, start) if self.position.step < self.steps else ():
                 for callback in callbacks:
                     callback.on_rows(step)
-                if not step.batches:
-                    continue
-                number += 1
-                self._step(step, number, callbacks)
+                number = self.position.step + bool(step.batches)
+                if step.batches:
+                    self._step(step, number, callbacks)
+                self.position = self.position.model_copy(update={"step": number} | asdict(step.window.after))
+                for callback in callbacks:
+                    callback.on_position(step)
                 if number == self.steps:
                     break
+                if should_stop():
+                    return False
+            return True
         finally:
             for callback in callbacks:
                 callback.on_end()

@@ -10,7 +10,7 @@ log = logging.getLogger("upslope")
 
 
 class Progress:
-    def __init__(self, steps: int, log_steps: int) -> None:
+    def __init__(self, done: int, steps: int, log_steps: int) -> None:
         self.steps, self.log_steps = steps, log_steps
         self.bar = progress.Progress(
             progress.BarColumn(bar_width=None),
@@ -19,7 +19,7 @@ class Progress:
             progress.TextColumn("{task.description}"),
             disable=not sys.stdout.isatty(),
         )
-        self.task = self.bar.add_task("", total=steps)
+        self.task = self.bar.add_task("", total=steps, completed=done)
         self.bar.start()
         # A rank may be killed at any moment, and must not leave the terminal without its cursor.
         self.bar.console.show_cursor(True)

@@ -73,7 +73,7 @@ class StockCheck(Callback):
     def _collect(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Whole tensors from all stages, on rank 0."""
         mesh = self.stage.mesh
-        whole = {name: gather(tensor).view(stock_shape(name, tensor)) for name, tensor in tensors.items()}
+        whole = {name: gather(tensor).view(stock_shape(name, tensor.shape)) for name, tensor in tensors.items()}
         parts: Any = [None] * mesh.layout.world_size if self.stock is not None else None
         dist.gather_object(whole if mesh.dp_rank == mesh.tp_rank == 0 else {}, parts)
         return {name: tensor for part in parts or () for name, tensor in part.items()}

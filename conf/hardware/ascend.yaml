@@ -3,7 +3,7 @@ defaults:
   - _self_
   - override /ops_implementation@_global_.ops_implementation: npu
 device: npu
-devices: ${if_set:${parallel.dp},null,8}  # a whole node, unless the layout names its own size
+node_devices: 8
 memory_gib: 64
 peak_tflops: 354
 env:

@@ -56,6 +56,8 @@ def explain(errors: str) -> str:
         return f"torch is a CUDA build, and torch_npu needs the CPU build. Run {_INSTALL}"
     if "undefined symbol" in cause:
         return f"torch_npu does not match this torch or this CANN ({lines[-1]}). Use CANN 9.0.0, and run {_INSTALL}"
+    if "No module named" in cause:
+        return f"CANN's Python code lacks a package ({lines[-1]}). Install that with pip, in this environment"
     if any(library in cause for library in _CANN_LIBRARIES):
         if _TOOLKIT.exists():
             return f"CANN is not set up in this shell. Run: source {_TOOLKIT}"

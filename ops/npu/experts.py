@@ -15,7 +15,7 @@ def run_experts(
     hidden: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, activation: Activation
 ) -> Tensor:
     counts = count_tokens(chosen, len(down)).sum(0)
-    rows, places = torch_npu.npu_moe_token_permute(hidden, chosen.int())
+    rows, places = torch_npu.npu_moe_token_permute(hidden, chosen)
     gate, up = _GroupedLinear.apply(rows, gate_up, counts).chunk(2, -1)
     rows = _GroupedLinear.apply(activation(gate) * up, down, counts)
     return torch_npu.npu_moe_token_unpermute(rows, places, shares)

@@ -1,0 +1,8 @@
+output_dir: null  # null: checkpoints/ in the run's folder
+save_steps: 500  # null: not by steps. The last step is always saved
+save_epochs: 1  # null: not by epochs
+save_hf_weights: true  # false leaves the export out of stages
+keep_max: 3  # null: keep all
+resume: auto  # from this run's newest checkpoint; or never, or the path of a checkpoint to start from
+load_optimizer: true  # false: only the weights of that path, for a new run from step 1
+load_rng: ${.load_optimizer}  # false: dropout starts afresh from seed

@@ -1,0 +1,221 @@
+"""Takes one job from its settings to its end: on local ranks, on ranks that were started for it, or by way of Slurm."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from omegaconf import DictConfig, OmegaConf
+
+from conf.environment import added_environment
+from conf.errors import RunError, Stopped, UserError
+from conf.schema import Settings
+from conf.settings import read_settings, write_settings
+from launchers import slurm_commands
+from launchers.freezing import freeze_code
+from launchers.joined import JoinedLauncher, Seat
+from launchers.local import LocalLauncher
+from launchers.signals import listening
+from launchers.slurm import Job, Request, SlurmLauncher
+from ops.npu.diagnosis import allow_torch_npu
+from planning.checks import check_component, check_settings, with_ranks
+from planning.hardware import place
+from planning.resume import find_start, holds_a_run
+from stages.comparison import RUNS, compare_runs
+from stages.folder import InUse, claimed, read_status, scratch_folder, write_status
+
+_SLOW_IMPORTS = ("torch.distributed.pipelining", "transformers.modeling_utils", "transformers.processing_utils")
+_HANDOVER_SECONDS = 60  # for the submitter, or the job's last attempt, to let go of the folder
+_LAST_WORDS_SECONDS = 2
+_LIVE = ("queued", "running")
+
+
+def run(settings: Settings, submitted: bool = False) -> Job | None:
+    """Return the Slurm job, if one was submitted and is to be followed."""
+    allow_torch_npu(False)  # until it is known to work and to be wanted
+    with added_environment(settings.hardware.env):
+        if seat := Seat.find(even_alone=submitted):
+            _run_as_rank(settings, seat, submitted)
+            return None
+        check_settings(settings)
+        check_component(settings, "cluster")
+        with _requeueing(settings, leads=True):
+            return _lead(settings, settings.cluster.bind()())
+
+
+def run_submitted(config: Path) -> None:
+    """Where each task of a Slurm job starts."""
+    loaded = OmegaConf.load(config)
+    assert isinstance(loaded, DictConfig)
+    try:
+        run(read_settings(loaded, ()), submitted=True)
+    except RunError as error:
+        error.exit()
+
+
+def follow(job: Job, output_dir: Path) -> None:
+    try:
+        state = job.follow()
+    except KeyboardInterrupt:
+        print(f"Job {job.id} goes on. scancel {job.id} ends it.", file=sys.stderr)
+        raise
+    status = read_status(output_dir)
+    if state == "COMPLETED" or (state == "FORGOTTEN" and status.get("state") == "finished"):
+        return
+    cause = status.get("error") or f"See the ranks' logs in {job.log.parent}."
+    error = RunError(f"Job {job.id} ended as {state}. {cause}")
+    error.exit_code = status.get("exit_code", 1)
+    if "error" not in status:
+        record(output_dir, "failed", error)
+    raise error
+
+
+def record(output_dir: Path, state: str, error: RunError | None = None, job: str | None = None) -> None:
+    """On a full disk this must not hide the error that it was to record."""
+    details: dict[str, Any] = {"error": str(error), "exit_code": error.exit_code} if error else {}
+    if job := job or ("SUBMITIT_EXECUTOR" in os.environ and os.environ.get("SLURM_JOB_ID")) or None:
+        details["job"] = job
+    with suppress(OSError):
+        write_status(output_dir, state=state, **details)
+        if (output_dir.parent / RUNS).exists():
+            compare_runs(output_dir.parent)
+
+
+def _run_as_rank(settings: Settings, seat: Seat, submitted: bool) -> None:
+    if settings.dry_run or settings.rehearse or "train" not in settings.stages:
+        if seat.index == 0:
+            settings = with_ranks(settings, seat.nodes, seat.world_size // seat.nodes)
+            check_settings(settings)
+            _lead(settings, LocalLauncher())
+        return
+    if "nodes" in settings.cluster.model_fields_set and not submitted:
+        raise UserError("cluster=slurm submits a job, but this process is already one of a job's ranks. Remove it.")
+    with listening() as stop_requested:
+        launcher = JoinedLauncher(seat, settings.output_dir, stop_requested)
+        with _requeueing(settings, seat.index == 0), launcher.failing_together(partial(_end_rank, settings, seat)):
+            if seat.index:
+                launcher.serve()
+                return
+            settings = with_ranks(settings, seat.nodes, seat.world_size // seat.nodes)
+            check_settings(settings)
+            _lead(settings, launcher)
+
+
+def _end_rank(settings: Settings, seat: Seat, error: RunError) -> NoReturn:
+    """At once, since the main thread may wait in a collective for ever."""
+    if seat.index == 0 and not isinstance(error, InUse):
+        record(settings.output_dir, "failed", error)
+    elif seat.index:
+        time.sleep(_LAST_WORDS_SECONDS)  # the first rank is to tell the cause before any rank's exit ends it
+    end_task(error)
+
+
+def end_task(error: RunError) -> NoReturn:
+    print(f"Error: {error}", file=sys.stderr, flush=True)
+    with suppress(OSError):
+        slurm_commands.report_to_submitit(str(error))
+    sys.stdout.flush()
+    os._exit(error.exit_code)
+
+
+@contextmanager
+def _requeueing(settings: Settings, leads: bool) -> Iterator[None]:
+    try:
+        yield
+    except Stopped as stop:
+        if os.environ.get("SUBMITIT_EXECUTOR") != "slurm" or settings.checkpoint is None:
+            raise
+        if leads:
+            print(stop, flush=True)
+            if not slurm_commands.requeue_this_job():
+                sys.stdout.flush()
+                os._exit(stop.exit_code)
+            record(settings.output_dir, "queued")
+            print("The job is requeued, and will go on by itself.", flush=True)
+        # With no result file, which would tell a waiting Submitit that the job is over.
+        os._exit(0)
+
+
+def _lead(settings: Settings, launcher: Any) -> Job | None:
+    is_trial, submits = settings.dry_run or settings.rehearse, isinstance(launcher, SlurmLauncher)
+    if "train" not in settings.stages:
+        if submits:
+            raise UserError("stages=[export] needs only one CPU, and runs where it is typed. Remove cluster=slurm.")
+        with claimed(settings, 0):
+            from stages.export import export_checkpoint
+
+            export_checkpoint(settings)
+        return None
+    if submits:
+        launcher.check(settings.output_dir, not is_trial)
+    placement = place(settings, elsewhere=submits)
+    # A trial leaves the files of a run that is already in the folder as they are.
+    writes = not (is_trial and (holds_a_run(settings) or read_status(settings.output_dir).get("state") in _LIVE))
+    with added_environment(placement.environment), nullcontext() if is_trial else _owning(settings):
+        device = "cpu" if is_trial or submits else placement.device
+        allow_torch_npu(device == "npu")
+        ranks = LocalLauncher() if settings.rehearse else launcher
+        if settings.rehearse or not (is_trial or submits):
+            libraries = ("torch_npu" if device == "npu" else "ops.npu.absent", *_SLOW_IMPORTS)
+            ranks.prepare(device, {} if settings.rehearse else placement.environment, libraries)
+
+        # These import torch, which a mistake in the config should not have to wait for.
+        from stages.plan import frozen_settings, plan_job
+        from stages.rehearse import rehearse
+        from stages.train import train
+
+        with scratch_folder(settings.output_dir, is_claimed=not is_trial) as scratch:
+            plan = plan_job(settings, placement, scratch, writes)
+            folder = settings.output_dir / "slurm" / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
+            request = Request("upslope", placement.device, placement.layout, folder)
+            if settings.rehearse:
+                rehearse(plan, scratch, ranks.launch)
+            elif submits and settings.dry_run:
+                print(launcher.script(request))
+            elif submits:
+                return _submit(launcher, request, frozen_settings(plan))
+            elif not settings.dry_run:
+                _train(settings.output_dir, partial(ranks.launch, train, plan, placement.layout.world_size))
+        if is_trial and writes:
+            record(settings.output_dir, "rehearsed" if settings.rehearse else "planned")
+    return None
+
+
+@contextmanager
+def _owning(settings: Settings) -> Iterator[None]:
+    """A queued job holds no lock, so Slurm is asked about it."""
+    job = read_status(settings.output_dir).get("job")
+    is_this_job = job is not None and job == os.environ.get("SLURM_JOB_ID") and "SUBMITIT_EXECUTOR" in os.environ
+    if job and not is_this_job and (state := slurm_commands.job_state(job)) and not slurm_commands.has_ended(state):
+        raise InUse(f"{settings.output_dir} is in use by job {job} ({state}). Cancel it, or choose another output_dir.")
+    with claimed(settings, _HANDOVER_SECONDS if "SUBMITIT_EXECUTOR" in os.environ else 0):
+        find_start(settings, warn=lambda _: None)  # the plan repeats this, and shows the warnings
+        yield
+
+
+def _train(output_dir: Path, launch: Any) -> None:
+    record(output_dir, "running")
+    try:
+        launch()
+    except RunError as error:
+        record(output_dir, "stopped" if isinstance(error, Stopped) else "failed", error)
+        raise
+    except KeyboardInterrupt:
+        record(output_dir, "stopped")
+        raise
+    record(output_dir, "finished")
+
+
+def _submit(launcher: SlurmLauncher, request: Request, settings: Settings) -> Job | None:
+    components = (settings.model, settings.task, settings.optimizer, settings.scheduler)
+    freeze_code(request.folder / "code", [component.target for component in components])
+    write_settings(settings, request.folder / "config.yaml")
+    job = launcher.submit(request, run_submitted, request.folder / "config.yaml")
+    record(settings.output_dir, "queued", job=job.id)
+    print(f"Submitted job {job.id}. Its log is {job.log}", flush=True)
+    return job if launcher.wait else None

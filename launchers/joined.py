@@ -1,0 +1,164 @@
+"""Joins the ranks that torchrun or srun has started. The first one plans, and the others wait for its errand."""
+
+import importlib
+import ipaddress
+import itertools
+import os
+import pickle
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NoReturn
+
+from conf.environment import added_environment
+from conf.errors import RunError, Stopped, UserError
+from conf.layout import Rank
+from conf.schema import DeviceType
+from launchers.failures import as_run_error
+from launchers.signals import StopRequest
+from launchers.slurm_commands import node_address
+from ops.npu.diagnosis import allow_torch_npu
+
+_MEETING_SECONDS = 600
+_PLANNING_TIME = timedelta(days=1)  # it may download a model, and reads all the data
+_POLL_SECONDS = 0.5
+_JOB_NUMBERS = itertools.count()  # of a sweep's jobs, which meet one after the other
+
+
+@dataclass(frozen=True)
+class Seat:
+    """This process's place among the ranks."""
+
+    index: int
+    local_index: int
+    world_size: int
+    nodes: int
+    by_torchrun: bool
+
+    @classmethod
+    def find(cls, even_alone: bool = False) -> "Seat | None":
+        """A task that srun starts by itself is no rank, but starts its own."""
+        env = os.environ
+        if {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR"} <= env.keys():
+            world_size = int(env["WORLD_SIZE"])
+            nodes = world_size // int(env["LOCAL_WORLD_SIZE"])
+            return cls(int(env["RANK"]), int(env["LOCAL_RANK"]), world_size, nodes, True)
+        if int(env.get("SLURM_STEP_NUM_TASKS", 0)) > (0 if even_alone else 1):
+            if "," in env["SLURM_STEP_TASKS_PER_NODE"]:
+                raise UserError("The nodes have different numbers of tasks. Give srun --ntasks-per-node.")
+            sizes = int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_STEP_NUM_NODES"])
+            return cls(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), *sizes, False)
+        return None
+
+
+class JoinedLauncher:
+    def __init__(self, seat: Seat, output_dir: Path, stop_requested: StopRequest) -> None:
+        self.seat, self.output_dir, self.stop_requested = seat, output_dir, stop_requested
+        self._preparation: Any = None
+        self._store, self._watched = _meet(seat, output_dir, next(_JOB_NUMBERS))
+
+    def prepare(self, device: DeviceType, environment: Mapping[str, str], libraries: Sequence[str]) -> None:
+        self._preparation = device, environment, libraries
+
+    def launch(self, work: Callable[[Any, Rank], None], job: Any, world_size: int) -> None:
+        """On the first rank."""
+        # By a file: the store takes only a few megabytes.
+        errand = self.output_dir / ".errand"
+        errand.write_bytes(pickle.dumps((work, job)))
+        try:
+            self._store.set("errand", pickle.dumps((errand, *self._preparation)))
+            self.serve()
+        finally:
+            errand.unlink(missing_ok=True)
+
+    def serve(self) -> None:
+        self._store.wait(["errand"], _PLANNING_TIME)
+        errand, device, environment, libraries = pickle.loads(self._store.get("errand"))
+        allow_torch_npu(device == "npu")
+        seat = self.seat
+        with added_environment(environment):
+            for library in libraries:
+                importlib.import_module(library)
+            if not errand.exists():
+                raise UserError(f"Rank {seat.index} does not see {errand.parent}. All nodes must share output_dir.")
+            work, job = pickle.loads(errand.read_bytes())
+            local_size = seat.world_size // seat.nodes
+            work(job, Rank(seat.index, seat.local_index, seat.world_size, local_size, self._store, self.stop_requested))
+
+    @contextmanager
+    def failing_together(self, end: Callable[[RunError], NoReturn]) -> Iterator[None]:
+        """Any rank's failure makes every rank call `end` with that first cause, even one that waits in a collective."""
+        is_over = threading.Event()
+
+        def watch() -> None:
+            with suppress(RuntimeError):  # the first rank has gone, and its store with it
+                while not is_over.wait(_POLL_SECONDS):
+                    if self._watched.check(["failure"]):
+                        error = pickle.loads(bytes.fromhex(self._watched.get("failure").decode()))
+                        end(error)
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        except Stopped:
+            raise
+        except Exception as error:
+            failure = as_run_error(error, self.seat.index)
+            with suppress(RuntimeError):
+                self._watched.compare_set("failure", "", pickle.dumps(failure).hex())
+            watcher.join()
+            end(failure)
+        finally:
+            is_over.set()
+
+
+def _meet(seat: Seat, output_dir: Path, number: int) -> tuple[Any, Any]:
+    """Two connections to one store, since a rank that waits on one blocks it."""
+    import torch.distributed as dist
+
+    env, timeout = os.environ, timedelta(seconds=_MEETING_SECONDS)
+    if seat.by_torchrun:
+        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+        address, port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+    else:
+        attempt = ".".join(env.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
+        note = output_dir / f".meeting-{attempt}"
+        if seat.index == 0:
+            address = node_address()
+            listener = socket.create_server((address if _is_ipv4(address) else "", 0), backlog=4096)
+            port = listener.getsockname()[1]
+            output_dir.mkdir(parents=True, exist_ok=True)
+            note.write_text(f"{address} {port}\n")
+            store = dist.TCPStore(address, port, seat.world_size, True, timeout, master_listen_fd=listener.detach())
+            note.unlink()
+        else:
+            address, port = _read_note(note)
+            store = dist.TCPStore(address, port, seat.world_size, False, timeout)
+    prefix = f"upslope/{env.get('TORCHELASTIC_RESTART_COUNT', 0)}/{number}"
+    second = dist.TCPStore(address, port, None, False, timeout)
+    return dist.PrefixStore(prefix, store), dist.PrefixStore(prefix, second)
+
+
+def _read_note(note: Path) -> tuple[str, int]:
+    deadline = time.monotonic() + _MEETING_SECONDS
+    while time.monotonic() < deadline:
+        # Listing the folder makes a network file system look again.
+        if note in list(note.parent.iterdir()) and (text := note.read_text()).endswith("\n"):
+            address, port = text.split()
+            return address, int(port)
+        time.sleep(0.1)
+    raise UserError(f"The first rank left no word in {note.parent}. All nodes must share output_dir.")
+
+
+def _is_ipv4(address: str) -> bool:
+    try:
+        ipaddress.IPv4Address(address)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,165 @@
+"""Submits a job to Slurm through Submitit, with one task for each device, and follows it."""
+
+import os
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from conf.environment import added_environment
+from conf.errors import UserError
+from conf.layout import Layout
+from conf.schema import DeviceType
+from launchers.slurm_commands import has_ended, job_state
+
+_GRES = {"npu": "npu", "cuda": "gpu"}
+_CPUS_BESIDE_AN_ACCELERATOR = 8
+_SAVE_SECONDS = 300
+_POLL_SECONDS = (1.0, 15.0)  # the first pause between two questions to Slurm, and the longest
+# Options that Upslope sets, and the keys that set them.
+_OWN_OPTIONS = {
+    "nodes": "cluster.nodes",
+    "partition": "cluster.partition",
+    "account": "cluster.account",
+    "time": "cluster.time_limit",
+    "signal": "cluster.save_seconds",
+    "gres": "cluster.gres",
+    "cpus_per_task": "cluster.cpus_per_task",
+    "ntasks": "hardware.devices",
+    "ntasks_per_node": "hardware.devices",
+    "output": "output_dir",
+    "error": "output_dir",
+    "array": "-m",
+    "wait": "cluster.wait",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a job needs, and the folder that holds its frozen code."""
+
+    name: str
+    device: DeviceType
+    layout: Layout
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    log: Path  # the first rank's
+
+    def follow(self) -> str:
+        """Copy the log to the console until the job has ended, through any requeues. Return its last state."""
+        shown, pause, last_state = 0, _POLL_SECONDS[0], None
+        while True:
+            state = job_state(self.id)
+            if state and state != last_state and not has_ended(state):
+                print(f"Job {self.id} is {state}.", flush=True)
+                pause, last_state = _POLL_SECONDS[0], state
+            if self.log.exists():
+                with self.log.open("rb") as file:
+                    file.seek(shown)
+                    shown += sys.stdout.buffer.write(file.read())
+                    sys.stdout.flush()
+            if state and has_ended(state):
+                return state
+            time.sleep(pause)
+            pause = min(pause * 1.05, _POLL_SECONDS[1])
+
+
+@dataclass(frozen=True)
+class SlurmLauncher:
+    nodes: int | None  # the layout has taken this in
+    partition: str | None
+    account: str | None
+    time_limit: str | None
+    save_seconds: int | None
+    gres: str | None
+    cpus_per_task: int | None
+    setup: list[str]
+    options: Mapping[str, str | bool]
+    wait: bool
+
+    def check(self, output_dir: Path, submits: bool) -> None:
+        for option in self.options:
+            if key := _OWN_OPTIONS.get(option.replace("-", "_")):
+                raise UserError(f"cluster.options.{option} is set by Upslope. Use {key}.")
+        if not str(output_dir).isprintable() or set(str(output_dir)) & set("%\\:"):
+            raise UserError("Slurm cannot take an output_dir with %, \\, : or a line break in it. Choose another.")
+        if self.save_seconds and (limit := _seconds(self.time_limit)) and self.save_seconds >= limit:
+            raise UserError("cluster.save_seconds leaves no time to train within cluster.time_limit. Lower it.")
+        if submits and not shutil.which("sbatch"):
+            raise UserError("This machine has no sbatch. Submit from a login node, or add dry_run=true for the script.")
+
+    def script(self, request: Request) -> str:
+        executor = self._executor(request)
+        return str(executor._make_submission_file_text(executor._submitit_command_str, ""))
+
+    def submit(self, request: Request, entry: Callable[[Path], None], config: Path) -> Job:
+        import submitit
+
+        # Inside another job, its variables would pass to the new one. Those that say where Slurm is must stay.
+        kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+        try:
+            with submitit.helpers.clean_env(), added_environment(kept):
+                job = self._executor(request).submit(entry, config)
+        except submitit.core.utils.FailedJobError as error:
+            raise UserError(
+                f"Slurm refused the job: {str(error).strip()}\nCheck cluster.partition, cluster.gres, "
+                "cluster.cpus_per_task and the other cluster keys. dry_run=true prints the script."
+            ) from None
+        return Job(job.job_id, job.paths.stdout)
+
+    def _executor(self, request: Request) -> Any:
+        import submitit
+
+        class Executor(submitit.SlurmExecutor):
+            @classmethod
+            def affinity(cls) -> int:
+                return 2  # a dry run needs no Slurm
+
+        layout, resource = request.layout, _GRES.get(request.device)
+        cpus = self.cpus_per_task or (_CPUS_BESIDE_AN_ACCELERATOR if resource else None)
+        gres = (resource and f"{resource}:{layout.node_size}") if self.gres == "auto" else self.gres
+        limit = _seconds(self.time_limit)
+        options = {"requeue": True} | {key.replace("-", "_"): value for key, value in self.options.items()}
+        # -P keeps the working folder, which may be the live code, off the import path.
+        executor = Executor(request.folder, python=f"{shlex.quote(sys.executable)} -P")
+        executor.update_parameters(
+            job_name=request.name,
+            nodes=layout.nodes,
+            ntasks_per_node=layout.node_size,
+            cpus_per_task=cpus,
+            gres=None if gres == "none" else gres,
+            partition=self.partition,
+            account=self.account,
+            time=self.time_limit,
+            signal_delay_s=self.save_seconds or min(_SAVE_SECONDS, limit // 4 if limit else _SAVE_SECONDS),
+            wckey=None,
+            stderr_to_stdout=True,
+            # Since Slurm 22.05, srun does not take the CPUs over from sbatch.
+            srun_args=["--kill-on-bad-exit=1", *([f"--cpus-per-task={cpus}"] if cpus else [])],
+            setup=[
+                # A line that fails ends the job, which would otherwise run without its libraries.
+                *(f"{{ {line}\n}} || exit" for line in self.setup),
+                f'export PYTHONPATH={shlex.quote(str(request.folder / "code"))}"${{PYTHONPATH:+:$PYTHONPATH}}"',
+                "export HF_HUB_OFFLINE=1 SUBMITIT_LOG_LEVEL=ERROR",
+            ],
+            additional_parameters={key: value for key, value in options.items() if value is not False},
+        )
+        return executor
+
+
+def _seconds(time_limit: str | None) -> int | None:
+    """Slurm reads M, M:S and H:M:S or, after D-, H, H:M and H:M:S."""
+    if time_limit is None:
+        return None
+    days, _, rest = time_limit.rpartition("-")
+    parts = [int(part) for part in rest.split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))

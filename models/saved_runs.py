@@ -1,0 +1,145 @@
+"""A checkpoint's folder: its manifest, when it counts as whole, and when it may go. Imports no torch."""
+
+import json
+import os
+import re
+import shutil
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from conf.errors import UserError
+from conf.schema import Precision
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+MODEL_FILES = "model"  # config.json, the tokenizer and the processor, as an export has them
+_NAME = re.compile(r"step_(\d+)")
+_BLOCK_BYTES = 2**24
+
+
+class Damaged(Exception):
+    """The message says how."""
+
+
+class Weight(BaseModel):
+    shape: tuple[int, ...]
+    places: dict[str, tuple[int, ...]]  # its names in Hugging Face files, each with the index that it stands for
+
+
+class Position(BaseModel):
+    """All of a run's state that is not a tensor. None of it depends on the layout."""
+
+    step: int = 0
+    epoch: int = 0
+    offset: int = 0  # rows of the epoch that are consumed
+    order_seed: int
+    dropout_seed: int
+    dropout_offset: int = 0  # added to a step's number, where dropout did not start with the run
+
+
+class Manifest(BaseModel):
+    position: Position
+    origin: str  # what the run started from
+    identity: dict[str, Any]  # what a resume may not change
+    recipe: dict[str, Any]  # what it may change, with a warning
+    precision: Precision
+    weights: dict[str, Weight]
+    files: dict[str, tuple[int, int]] = {}  # each one's size and CRC-32
+
+
+@dataclass(frozen=True)
+class Saved:
+    folder: Path
+    manifest: Manifest
+
+    def find_damage(self, share: int = 0, shares: int = 1) -> str | None:
+        """Read one of `shares` parts of the files."""
+        for name, expected in sorted(self.manifest.files.items())[share::shares]:
+            try:
+                if measure_file(self.folder / name) != expected:
+                    return f"{name} does not match its checksum"
+            except OSError as error:
+                return f"{name} cannot be read ({error.strerror})"
+        return None
+
+
+def list_checkpoints(parent: Path) -> list[Path]:
+    """The newest first."""
+    steps = {int(match[1]): path for path in parent.glob("step_*") if (match := _NAME.fullmatch(path.name))}
+    return [steps[step] for step in sorted(steps, reverse=True)]
+
+
+def open_checkpoint(folder: Path) -> Saved:
+    """Read the manifest, and check the files' sizes. Their contents are left to `find_damage`."""
+    try:
+        content = json.loads((folder / MANIFEST).read_bytes())
+        version, checksum = content["format_version"], content.pop("checksum")
+        if version > FORMAT_VERSION:
+            raise UserError(f"{folder} has format version {version}, from a later Upslope. Upgrade to open it.")
+        if checksum != _checksum(content):
+            raise Damaged(f"{MANIFEST} does not match its checksum")
+        manifest = Manifest.model_validate(content)
+        for name, (size, _) in manifest.files.items():
+            if (folder / name).stat().st_size != size:
+                raise Damaged(f"{name} has {(folder / name).stat().st_size:,} of its {size:,} bytes")
+    except FileNotFoundError as error:
+        raise Damaged(f"{Path(error.filename).name} is missing") from None
+    except (ValueError, LookupError, TypeError, RecursionError, ValidationError):
+        raise Damaged(f"{MANIFEST} cannot be read") from None
+    return Saved(folder, manifest)
+
+
+def measure_file(path: Path) -> tuple[int, int]:
+    size = checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            size, checksum = size + len(block), zlib.crc32(block, checksum)
+    return size, checksum
+
+
+def unfinished(folder: Path) -> Path:
+    """Where `folder` is written, or deleted. Nothing under such a name is ever read."""
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def publish(folder: Path, manifest: Manifest) -> None:
+    """Make an unfinished checkpoint visible, once all of it is on the disk."""
+    partial = unfinished(folder)
+    content = {"format_version": FORMAT_VERSION} | manifest.model_dump(mode="json")
+    (partial / MANIFEST).write_text(json.dumps(content | {"checksum": _checksum(content)}))
+    for path in (*partial.rglob("*"), partial):
+        _flush(path)
+    partial.rename(folder)
+    _flush(folder.parent)
+
+
+def prune(parent: Path, keep_max: int | None) -> None:
+    for folder in list_checkpoints(parent)[keep_max:] if keep_max else ():
+        shutil.rmtree(folder.rename(unfinished(folder)))
+
+
+def remove_unfinished(parent: Path) -> None:
+    for folder in parent.glob(unfinished(Path("step_*")).name):
+        shutil.rmtree(folder)
+
+
+def set_aside(folder: Path) -> None:
+    """Keep a damaged checkpoint for its owner to look at, out of the way of the step's next save."""
+    earlier = len(list(folder.parent.glob(f"{folder.name}.damaged*")))
+    folder.rename(folder.with_name(f"{folder.name}.damaged{earlier or ''}"))
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content).encode())
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,94 @@
+"""A run's folder: who may write to it, and the state that others read from it. Imports no torch."""
+
+import fcntl
+import json
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from conf.errors import UserError
+from conf.schema import Settings
+
+STATUS = "status.json"
+_LOCK = ".lock"
+_SCRATCH = ".scratch"
+
+
+class InUse(UserError):
+    """Another run has the folder, so nothing in it may be changed, not even its status."""
+
+
+@contextmanager
+def claimed(settings: Settings, patience_seconds: float) -> Iterator[None]:
+    """The system drops these locks when their process dies, however it dies."""
+    folders = {settings.output_dir.resolve()}
+    if settings.checkpoint and settings.checkpoint.output_dir:
+        folders.add(settings.checkpoint.output_dir.resolve())
+    with ExitStack() as locks:
+        for folder in folders:
+            locks.enter_context(_locked(folder, time.monotonic() + patience_seconds))
+        yield
+
+
+@contextmanager
+def scratch_folder(output_dir: Path, is_claimed: bool) -> Iterator[Path]:
+    """For what the ranks read, on the file system that they share. The owner also clears what a killed run left."""
+    prefix = f"{_SCRATCH}-{'run' if is_claimed else 'trial'}-"
+    for stale in output_dir.glob(f"{prefix}*") if is_claimed else ():
+        shutil.rmtree(stale, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=output_dir, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def read_status(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / STATUS).read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
+def write_status(folder: Path, **status: Any) -> None:
+    replace_file(folder / STATUS, json.dumps(status, indent=2, ensure_ascii=False) + "\n")
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Readers see the old text or the new."""
+    partial = path.with_name(f".{path.name}.{socket.gethostname()}.{os.getpid()}")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+@contextmanager
+def _locked(folder: Path, deadline: float) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / _LOCK).open("a+") as file:
+        while True:
+            try:
+                # Not flock, which the data workers that a rank forks would inherit and outlive it with.
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except (BlockingIOError, PermissionError):
+                if time.monotonic() >= deadline:
+                    file.seek(0)
+                    raise InUse(
+                        f"{folder} is in use by a live run ({file.read() or 'just started'}). "
+                        "Stop that one, or choose another output_dir."
+                    ) from None
+                time.sleep(0.5)
+            except OSError as error:
+                print(
+                    f"Warning: {folder} cannot be locked ({error.strerror}). Start no second run in it.",
+                    file=sys.stderr,
+                )
+                break
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}")
+        file.flush()
+        yield

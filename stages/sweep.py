@@ -1,0 +1,86 @@
+"""Checks every job of a sweep before the first one starts, and lists them in the sweep's folder."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hydra import compose
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import CompactHydraException
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from conf.command_line import explain_hydra_error
+from conf.environment import added_environment
+from conf.errors import UserError
+from conf.settings import CONFIG_DIR, read_settings
+from planning.checks import check_settings, with_ranks
+from stages.comparison import RUNS
+from stages.folder import replace_file
+
+
+class StartSweep(Callback):
+    folder: ClassVar[Path | None] = None  # of this process's sweep
+
+    def on_multirun_start(self, config: DictConfig, config_name: str | None = None, **_: Any) -> None:
+        # Hydra would turn a callback's exception into a warning.
+        try:
+            if config.hydra.sweeper._target_.endswith(".BasicSweeper"):  # others choose their jobs as they go
+                _start(config, config_name)
+        except UserError as error:
+            error.exit()
+        if "submitit" in config.hydra.launcher._target_:
+            # Hydra's launcher imports this code from the working folder, and lets ranks outlive a dead one.
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CONFIG_DIR.parent), os.getenv("PYTHONPATH")]))
+            os.environ.setdefault("SLURM_KILL_BAD_EXIT", "1")
+
+
+def _start(config: DictConfig, config_name: str | None) -> None:
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    swept = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
+    overrides = parser.parse_overrides([*swept, *config.hydra.overrides.task])
+    jobs = BasicSweeper.split_arguments(overrides, None)[0]
+    varied = [override.get_key_element() for override in overrides if override.is_sweep_override()]
+    if any(key.lstrip("+") == "output_dir" for key in varied):
+        raise UserError("output_dir is the whole sweep's folder, and each run gets its own in it. Give one value.")
+    problems = [problem for job in jobs if (problem := _find_problem(config, config_name, job))]
+    if len(problems) == len(jobs):
+        raise UserError(problems[0])
+    for problem in problems:
+        print(f"Warning: {problem} The other jobs will run.", file=sys.stderr)
+
+    runs = [
+        {key.lstrip("+"): value for key, _, value in (o.partition("=") for o in job) if key in varied} for job in jobs
+    ]
+    folder = Path(config.hydra.sweep.dir).absolute()
+    earlier = json.loads((folder / RUNS).read_bytes()) if (folder / RUNS).exists() else []
+    for number, (before, after) in enumerate(zip(earlier, runs, strict=False)):
+        if before != after:
+            raise UserError(
+                f"{folder} holds another sweep, whose run {number} had {before}, not {after}. "
+                "Keep the values in their order to resume it, or choose another output_dir."
+            )
+    folder.mkdir(parents=True, exist_ok=True)
+    replace_file(folder / RUNS, json.dumps(runs + earlier[len(runs) :], ensure_ascii=False))
+    StartSweep.folder = folder
+
+
+def _find_problem(config: DictConfig, config_name: str | None, job: list[str]) -> str | None:
+    try:
+        composed = compose(config_name, job)
+        # Hydra's own values, such as the job's number, do not exist yet.
+        if "${hydra:" not in OmegaConf.to_yaml(composed):
+            settings, launcher = read_settings(composed, job), config.hydra.launcher
+            if (shape := (launcher.get("nodes", 1), launcher.get("tasks_per_node", 1))) != (1, 1):
+                settings = with_ranks(settings, *shape)
+            with added_environment(settings.hardware.env):
+                check_settings(settings)
+    except CompactHydraException as error:
+        raise explain_hydra_error(error) from None  # Hydra itself starts no job of such a sweep
+    except UserError as error:
+        return f"In the sweep's job with {' '.join(job)}: {error}"
+    return None

@@ -1,0 +1,65 @@
+"""Runs a sweep's jobs so that a bad one loses no other, and ends the sweep with its table and an exit status."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+import dispatch
+from conf.errors import RunError, Stopped
+from conf.settings import read_settings
+from launchers.slurm import Job
+from stages.comparison import print_comparison
+from stages.folder import InUse, read_status
+from stages.sweep import StartSweep
+
+_to_follow: list[tuple[Job, Path]] = []
+_failures: list[RunError] = []
+
+
+def run_in_sweep(config: DictConfig, overrides: Sequence[str], output_dir: Path) -> None:
+    try:
+        settings = read_settings(config, overrides).changed(output_dir=output_dir)
+        if settings.checkpoint and settings.checkpoint.output_dir:
+            settings = settings.changed(checkpoint={"output_dir": settings.checkpoint.output_dir / output_dir.name})
+        if job := dispatch.run(settings):
+            _to_follow.append((job, output_dir))  # once all are in the queue
+    except Stopped as stop:
+        stop.exit()  # the signal was for the whole sweep
+    except RunError as error:
+        # A refused repeat says nothing about the run that is already there.
+        if not isinstance(error, InUse) and read_status(output_dir).get("state") != "finished":
+            dispatch.record(output_dir, "failed", error)
+        if "SUBMITIT_EXECUTOR" in os.environ:
+            dispatch.end_task(error)  # Hydra's launcher would let Slurm call the job a success
+        _note_failure(error, output_dir)
+
+
+@contextmanager
+def sweep_outcome() -> Iterator[None]:
+    try:
+        yield
+        for job, output_dir in _to_follow:
+            try:
+                dispatch.follow(job, output_dir)
+            except RunError as error:
+                _note_failure(error, output_dir)
+    except Exception as error:
+        if type(error).__module__.startswith("submitit."):  # a job of Hydra's own launcher has failed
+            raise RunError(str(error)) from None
+        raise
+    finally:
+        if StartSweep.folder:
+            print_comparison(StartSweep.folder)
+    if _failures:
+        summary = RunError(f"{len(_failures)} of the sweep's runs failed. Their errors are above, and in the table.")
+        summary.exit_code = min(error.exit_code for error in _failures)
+        raise summary
+
+
+def _note_failure(error: RunError, output_dir: Path) -> None:
+    print(f"Error in run {output_dir.name}: {error}", file=sys.stderr, flush=True)
+    _failures.append(error)

@@ -1,0 +1,113 @@
+"""Saves checkpoints while training goes on. A step waits only for the copy to the host."""
+
+import logging
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from conf.errors import RunError
+from conf.schema import Checkpoint
+from data.feed import Step
+from models import saved_runs
+from models.saved_runs import MODEL_FILES, Manifest
+from parallel.sharded_files import Shard, write_shards
+from training.callbacks import Callback
+from training.loop import Trainer
+from training.state import collect_state
+
+# A checkpoint holds these as they stood at its step, so that a resumed run has each row once.
+RECORDS = ("metrics.jsonl", "cut_rows.jsonl")
+
+log = logging.getLogger("upslope")
+
+
+class Saver(Callback):
+    def __init__(
+        self, trainer: Trainer, keys: Checkpoint, manifest: Manifest, model_files: Path, run: Path, parent: Path
+    ) -> None:
+        """`manifest` has all but the position. `run` is the folder with the records, and `parent` gets checkpoints."""
+        self.trainer, self.keys, self.manifest = trainer, keys, manifest
+        self.model_files, self.run, self.parent = model_files, run, parent
+        self.leads = dist.get_rank() == 0
+        self.saved_step = trainer.position.step
+        # The thread's collectives must not mingle with the loop's.
+        self.group = dist.new_group(backend="gloo")
+        self.thread = ThreadPoolExecutor(1)
+        self.pending: Future[None] | None = None
+
+    def on_position(self, step: Step) -> None:
+        if self.pending and self.pending.done():
+            self.wait()
+        position, steps, epochs = self.trainer.position, self.keys.save_steps, self.keys.save_epochs
+        if (steps and position.step % steps == 0) or (epochs and not position.offset and position.epoch % epochs == 0):
+            self.save()
+
+    def on_end(self) -> None:
+        if self.pending:
+            self.pending.exception()  # an error that ends training must not cut a save short
+
+    def save(self) -> None:
+        position = self.trainer.position
+        if position.step == self.saved_step:
+            return
+        self.wait()
+        state = collect_state(self.trainer.engine.stage, self.trainer.optimizer)
+        shards = {name: Shard.of(tensor, copy=True) for name, tensor in state.items()}
+        records = {
+            name: (self.run / name).read_bytes() for name in RECORDS if self.leads and (self.run / name).exists()
+        }
+        manifest = self.manifest.model_copy(update={"position": position})
+        self.pending = self.thread.submit(self._write, shards, records, manifest)
+        self.saved_step = position.step
+
+    def wait(self) -> None:
+        pending, self.pending = self.pending, None
+        if pending:
+            pending.result()
+
+    def _write(self, shards: dict[str, Shard], records: dict[str, bytes], manifest: Manifest) -> None:
+        folder = self.parent / f"step_{manifest.position.step}"
+        partial = saved_runs.unfinished(folder)
+        try:
+            write_shards(shards, partial, self.group)
+            shards.clear()
+            own = partial.glob(f"__{dist.get_rank()}_*")
+            files = self._gather({path.name: saved_runs.measure_file(path) for path in own})
+            if self.leads:
+                self._finish(folder, records, manifest, files)
+        except OSError as error:
+            cause = _describe_failure(error, self.parent)
+            shutil.rmtree(partial, ignore_errors=True)
+            raise RunError(
+                f"{folder} could not be saved: {cause}. The earlier checkpoints are whole. "
+                "Make room, then repeat the command to go on from the newest."
+            ) from None
+
+    def _gather(self, files: dict[str, Any]) -> dict[str, Any]:
+        shares: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(shares, files, group=self.group)
+        return {name: measured for share in shares for name, measured in share.items()}
+
+    def _finish(self, folder: Path, records: dict[str, bytes], manifest: Manifest, files: dict[str, Any]) -> None:
+        partial = saved_runs.unfinished(folder)
+        shutil.copytree(self.model_files, partial / MODEL_FILES)
+        for name, content in records.items():
+            (partial / name).write_bytes(content)
+        for path in partial.rglob("*"):
+            if path.is_file() and (name := str(path.relative_to(partial))) not in files:
+                files[name] = saved_runs.measure_file(path)
+        saved_runs.publish(folder, manifest.model_copy(update={"files": files}))
+        saved_runs.prune(self.parent, self.keys.keep_max)
+        log.info(f"Saved {folder}")
+
+
+def _describe_failure(error: OSError, parent: Path) -> str:
+    """torch reports a failed write as a wrong position in the file, so the disk is asked too."""
+    with suppress(OSError):
+        if shutil.disk_usage(parent).free < 2**20:
+            return "the disk is full"
+    return f"writing failed, as it does on a full disk or past a quota ({error})"

@@ -1,0 +1,56 @@
+"""A rank's training state as flat, named tensors. The names do not depend on the layout."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from conf.errors import RunError
+from models.stage import Stage
+from parallel.sharded_files import ShardFiles
+
+
+def weight_key(name: str) -> str:
+    return f"model.{name}"
+
+
+def collect_state(stage: Stage, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    state = dict(_fp8_state(stage))
+    for name, parameter in stage.own_parameters().items():
+        state[weight_key(name)] = parameter
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if not isinstance(value, Tensor) or value.shape not in (parameter.shape, ()):
+                raise RunError(
+                    f"The optimizer's {key} is neither a scalar tensor nor of its weight's shape, so it cannot be "
+                    "saved for any layout. Set checkpoint=none, or choose another optimizer."
+                )
+            state[f"optimizer.{name}.{key}"] = value
+    return state
+
+
+def load_weights(model: torch.nn.Module, files: ShardFiles) -> None:
+    files.read_into({weight_key(name): parameter for name, parameter in model.named_parameters()})
+
+
+def load_optimizer(stage: Stage, optimizer: torch.optim.Optimizer, files: ShardFiles) -> None:
+    """Also the FP8 scales, if the checkpoint has them all for this recipe. If not, they are measured afresh."""
+    parameters, wanted = dict(stage.model.named_parameters()), {}
+    on_device = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
+    for stored_name, stored in files.tensors.items():
+        name, _, key = stored_name.removeprefix("optimizer.").rpartition(".")
+        if stored_name.startswith("optimizer.") and name in parameters:
+            parameter, dtype = parameters[name], stored.properties.dtype
+            if stored.size:
+                tensor = torch.empty_like(parameter.detach(), dtype=dtype)
+            else:
+                tensor = torch.empty((), dtype=dtype, device=stage.mesh.device if on_device else "cpu")
+            optimizer.state[parameter][key] = wanted[stored_name] = tensor
+    scales = dict(_fp8_state(stage))
+    if stage.fp8 and all(key in files.tensors and files.tensors[key].size == t.shape for key, t in scales.items()):
+        wanted |= scales
+        stage.fp8.is_calibrated = True
+    files.read_into(wanted)
+
+
+def _fp8_state(stage: Stage) -> Iterator[tuple[str, Tensor]]:
+    return ((weight_key(name), buffer) for name, buffer in stage.model.named_buffers() if ".fp8_" in name)
