@@ -16,7 +16,7 @@ run: setup
 	$(BIN)/python train.py
 
 test: setup
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # torch_npu needs a CPU build of its own torch, which PyPI lacks on x86. conda-forge and PyTorch's index have one.
 $(ASCEND)/.installed: requirements-ascend.txt requirements-common.txt requirements-dev.txt tests/ascend/placeholders.py
@@ -35,7 +35,8 @@ endif
 	touch $@
 
 test-ascend: $(ASCEND)/.installed
-	LD_LIBRARY_PATH=$(CURDIR)/$(ASCEND)/cann-placeholders $(ASCEND)/bin/pytest tests/ascend tests/ops tests/training
+	LD_LIBRARY_PATH=$(CURDIR)/$(ASCEND)/cann-placeholders $(ASCEND)/bin/pytest \
+		tests/ascend tests/ops tests/training tests/stages
 
 lint: setup
 	$(BIN)/ruff check .

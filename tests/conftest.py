@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from ops.detection import detect
+from ops.device import configure_npu
 from tests.support.corpus import MAX_LENGTH, ROWS_A_STEP, write_corpus
 from tests.support.jobs import plan_for
 from tests.support.lane import IN_LANE, STAND_INS
@@ -25,6 +26,8 @@ def pytest_runtest_setup(item):
     for device in ("npu", "cuda"):
         if item.get_closest_marker(device) and not (found := detect(device)).count:
             pytest.skip(f"no {device} device: {found.why_none}")
+    if item.get_closest_marker("npu"):
+        configure_npu()
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,16 @@ def test_the_demo_learns_to_describe_unseen_pictures(tmp_path):
     result = command(cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
     (run,) = tmp_path.glob("outputs/*/*")
-    assert {path.name for path in run.iterdir()} == {"config.yaml", "plan.json", "metrics.jsonl", "train.log", "hf"}
+    assert {path.name for path in run.iterdir()} == {
+        "config.yaml",
+        "plan.json",
+        "metrics.jsonl",
+        "status.json",
+        "train.log",
+        "checkpoints",
+        "hf",
+        ".lock",
+    }
     assert "attn_implementation: sdpa" in result.stdout == (run / "train.log").read_text()
     metrics = read_metrics(run)
     assert list(metrics[0]) == METRICS
@@ -52,6 +61,7 @@ def test_the_headline_job_rehearses(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     assert "on 8 CPU rank(s)" in result.stdout
     assert result.stdout.count("gradients equal the stock model's") == 3
+    assert "Resuming from" in result.stdout
     assert "The rehearsal passed. It could not check the npu kernels" in result.stdout
     assert not (tmp_path / "run" / "hf").exists()
 

@@ -13,6 +13,8 @@ from torch.utils import _pytree, checkpoint
 
 CALLS = Counter()
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+# The permutations are documented for bf16 alone. A test that compares gradients to 1e-4 adds fp32 to this.
+PERMUTED_TYPES = [torch.bfloat16]
 _LIBRARY = torch.library.Library("npu", "IMPL")
 
 # These would ask the missing device.
@@ -170,7 +172,7 @@ def npu_grouped_matmul(x, weight, *, group_list, split_item=0, group_type=None, 
 
 @stand_in(derivative=True)
 def npu_moe_token_permute(tokens, indices, num_out_tokens=None, padded_mode=False):
-    assert tokens.ndim == 2 and tokens.dtype in FLOATS and not num_out_tokens and not padded_mode
+    assert tokens.ndim == 2 and tokens.dtype in PERMUTED_TYPES and not num_out_tokens and not padded_mode
     assert indices.dtype in (torch.int32, torch.int64) and len(indices) == len(tokens) and indices.shape[1] <= 512
     order = indices.flatten().argsort(stable=True)
     return tokens[order // indices.shape[1]], order.argsort().int()  # the inverse of the order
@@ -184,7 +186,7 @@ def npu_moe_token_permute_grad(tokens, grad, indices, sorted_indices, padded_mod
 @stand_in(derivative=True)
 def npu_moe_token_unpermute(permuted, sorted_indices, probs=None, padded_mode=False, restore_shape=None):
     assert sorted_indices.dtype == torch.int32 and probs.numel() == len(permuted) == len(sorted_indices)
-    assert probs.dtype == permuted.dtype in FLOATS and probs.shape[1] <= 512 and not padded_mode
+    assert probs.dtype == permuted.dtype in PERMUTED_TYPES and probs.shape[1] <= 512 and not padded_mode
     return (permuted[sorted_indices].view(*probs.shape, -1).float() * probs[..., None]).sum(1).to(permuted.dtype)
 
 

@@ -11,7 +11,7 @@ import torch_npu
 
 from ops.detection import Found
 from planning.operators import choose_operators
-from tests.ascend.stand_ins import CALLS
+from tests.ascend.stand_ins import CALLS, PERMUTED_TYPES
 from tests.support.jobs import compose_settings, on_ranks, read_metrics, train_and_record
 from tests.support.parity import check_parity
 from tests.support.reference import train_stock
@@ -23,10 +23,12 @@ HCCL_TYPES = {f"torch.{name}" for name in ("int8", "int16", "int32", "int64", "f
 
 def with_kernels(plan, preset):
     settings = compose_settings("hardware=ascend", f"ops_implementation={preset}")
-    return replace(plan, operators=choose_operators(settings, Found("npu"), plan.traits))
+    choices = choose_operators(settings, Found("npu"), replace(plan.traits, precision="bf16"))
+    return replace(plan, operators=choices)
 
 
 def _train_and_watch(plan, mesh):
+    PERMUTED_TYPES.append(torch.float32)
     reductions = set()
 
     def watched(collective):

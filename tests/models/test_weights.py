@@ -23,7 +23,7 @@ def load_and_export(plan, mesh):
     stage = build_trainer(plan, mesh).engine.stage
     export(plan, stage)
     tensors = (*stage.model.named_parameters(), *stage.model.named_buffers())
-    return {name: gather(tensor).view(stock_shape(name, tensor)) for name, tensor in tensors}
+    return {name: gather(tensor).view(stock_shape(name, tensor.shape)) for name, tensor in tensors}
 
 
 def stored(folder):

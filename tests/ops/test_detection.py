@@ -27,6 +27,7 @@ def chip(tmp_path, monkeypatch):
         ("RuntimeError: Two accelerators cannot be used at the same time", "needs the CPU build"),
         ("ImportError: libtorch_npu.so: undefined symbol: _ZN2at", "does not match this torch"),
         ("RuntimeError: aclInit failed, error code is 507008", "507008"),
+        ("ModuleNotFoundError: No module named 'decorator'", "lacks a package"),
         ("", "ASCEND_RT_VISIBLE_DEVICES=9 shows none"),
     ],
 )

@@ -12,7 +12,7 @@ from ops.eager.attention import Pattern
 from ops.eager.pointwise import rotate
 from ops.portable.patches import embed_patches
 from ops.registry import KERNELS, find_kernel
-from ops.self_check import find_mismatch
+from ops.self_check import find_mismatch, trials_of
 from ops.traits import Experts, Heads
 from ops.trials import Trials
 from tests.support.lane import IN_LANE
@@ -41,11 +41,11 @@ def fitting_kernels(key, model, made_for, device):
 @pytest.mark.parametrize(("made_for", "device"), DEVICES)
 def test_outputs_and_gradients(made_for, device, key, variant):
     model = VARIANTS[variant]
-    trials, kernels = Trials(model, [70, 1, 33], 8).of(key), fitting_kernels(key, model, made_for, device)
+    trials, kernels = trials_of(key, model), fitting_kernels(key, model, made_for, device)
     problems = {
-        (kernel.name, trial.name): find_mismatch(key, kernel, trial, model, torch.device(device))
+        (kernel.name, number, trial.name): find_mismatch(key, kernel, trial, model, torch.device(device))
         for kernel in kernels
-        for trial in trials
+        for number, trial in enumerate(trials)
     }
     assert set(problems.values()) == {None}, problems
 

@@ -32,6 +32,8 @@ FAULTS = {
     "hides half of an image": ("attn", changed_attention(is_causal=lambda _: True)),
     "mixes samples": ("attn", changed_attention(lengths=lambda pattern: [sum(pattern.lengths)])),
     "one key too many": ("attn", changed_attention(window=lambda pattern: pattern.window and pattern.window + 1)),
+    "forgets far keys": ("attn", changed_attention(window=lambda pattern: min(pattern.window or 128, 128))),
+    "wrong eps": ("rms_norm", lambda hidden, weight, eps, *rest: rms_norm(hidden, weight, 10 * eps, *rest)),
     "scale of one": ("attn", changed_attention(scale=lambda _: 1.0)),
     "no gradient": ("moe", lambda *inputs: run_experts(*inputs[:4], inputs[4].detach(), inputs[5])),
     "not a number": ("rms_norm", lambda *inputs: rms_norm(*inputs) * torch.nan),

@@ -135,5 +135,5 @@ def test_a_tower_that_sees_no_image_is_pointed_out(plan):
 def test_a_rehearsal_keeps_the_answers_of_long_prompts(model_folder, tmp_path):
     (tmp_path / "rows.json").write_text(json.dumps({"instruction": "1" * 3000, "output": "2" * 3000}))
     options = [f"model.path={model_folder('qwen3')}", f"data.path={tmp_path}/rows.json", "data.max_length=8192"]
-    twin = plan_rehearsal(plan_for(tmp_path, *options, "rehearse=true"), tmp_path / "scratch")
+    twin = plan_rehearsal(plan_for(tmp_path, *options, "rehearse=true"), tmp_path)
     assert 3064 < twin.settings.data.max_length < 3100

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -48,10 +49,11 @@ def compose_settings(*overrides):
 
 def plan_for(folder, *overrides):
     on_cpu = [] if any(override.startswith("hardware=") for override in overrides) else ["hardware=cpu"]
-    settings = compose_settings(*on_cpu, "data.workers=0", f"output_dir={folder}", *overrides)
+    unsaved = [] if any(override.startswith("checkpoint") for override in overrides) else ["checkpoint=none"]
+    settings = compose_settings(*on_cpu, *unsaved, "data.workers=0", f"output_dir={folder}", *overrides)
     folder.mkdir(parents=True, exist_ok=True)
     check_settings(settings)
-    return make_plan(settings, place(settings), folder / "scratch")
+    return make_plan(settings, place(settings), Path(tempfile.mkdtemp(prefix="scratch", dir=folder)))
 
 
 def on_ranks(work, plan):
