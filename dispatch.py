@@ -33,6 +33,7 @@ _SLOW_IMPORTS = ("torch.distributed.pipelining", "transformers.modeling_utils", 
 _HANDOVER_SECONDS = 60  # for the submitter, or the job's last attempt, to let go of the folder
 _LAST_WORDS_SECONDS = 2
 _LIVE = ("queued", "running")
+_started: set[Path] = set()  # the folders in which this process has begun to train
 
 
 def run(settings: Settings, submitted: bool = False) -> Job | None:
@@ -86,6 +87,18 @@ def record(output_dir: Path, state: str, error: RunError | None = None, job: str
             compare_runs(output_dir.parent)
 
 
+def record_failure(output_dir: Path, error: RunError) -> None:
+    """A command that is refused says nothing about a run that was in the folder before it."""
+    status = read_status(output_dir)
+    is_ours = output_dir in _started or _is_this_job(status.get("job"))
+    if not isinstance(error, InUse) and (is_ours or status.get("state") not in (*_LIVE, "stopped", "finished")):
+        record(output_dir, "failed", error)
+
+
+def _is_this_job(job: str | None) -> bool:
+    return job is not None and job == os.environ.get("SLURM_JOB_ID") and "SUBMITIT_EXECUTOR" in os.environ
+
+
 def _run_as_rank(settings: Settings, seat: Seat, submitted: bool) -> None:
     if settings.dry_run or settings.rehearse or "train" not in settings.stages:
         if seat.index == 0:
@@ -108,9 +121,9 @@ def _run_as_rank(settings: Settings, seat: Seat, submitted: bool) -> None:
 
 def _end_rank(settings: Settings, seat: Seat, error: RunError) -> NoReturn:
     """At once, since the main thread may wait in a collective for ever."""
-    if seat.index == 0 and not isinstance(error, InUse):
-        record(settings.output_dir, "failed", error)
-    elif seat.index:
+    if seat.index == 0:
+        record_failure(settings.output_dir, error)
+    else:
         time.sleep(_LAST_WORDS_SECONDS)  # the first rank is to tell the cause before any rank's exit ends it
     end_task(error)
 
@@ -133,7 +146,7 @@ def _requeueing(settings: Settings, leads: bool) -> Iterator[None]:
         if leads:
             print(stop, flush=True)
             if not slurm_commands.requeue_this_job():
-                sys.stdout.flush()
+                print("Slurm itself is ending or requeueing the job.", flush=True)
                 os._exit(stop.exit_code)
             record(settings.output_dir, "queued")
             print("The job is requeued, and will go on by itself.", flush=True)
@@ -190,8 +203,12 @@ def _lead(settings: Settings, launcher: Any) -> Job | None:
 def _owning(settings: Settings) -> Iterator[None]:
     """A queued job holds no lock, so Slurm is asked about it."""
     job = read_status(settings.output_dir).get("job")
-    is_this_job = job is not None and job == os.environ.get("SLURM_JOB_ID") and "SUBMITIT_EXECUTOR" in os.environ
-    if job and not is_this_job and (state := slurm_commands.job_state(job)) and not slurm_commands.has_ended(state):
+    if (
+        job
+        and not _is_this_job(job)
+        and (state := slurm_commands.job_state(job))
+        and not slurm_commands.has_ended(state)
+    ):
         raise InUse(f"{settings.output_dir} is in use by job {job} ({state}). Cancel it, or choose another output_dir.")
     with claimed(settings, _HANDOVER_SECONDS if "SUBMITIT_EXECUTOR" in os.environ else 0):
         find_start(settings, warn=lambda _: None)  # the plan repeats this, and shows the warnings
@@ -199,6 +216,7 @@ def _owning(settings: Settings) -> Iterator[None]:
 
 
 def _train(output_dir: Path, launch: Any) -> None:
+    _started.add(output_dir)
     record(output_dir, "running")
     try:
         launch()

@@ -13,7 +13,6 @@ from conf.errors import RunError, Stopped
 from conf.settings import read_settings
 from launchers.slurm import Job
 from stages.comparison import print_comparison
-from stages.folder import InUse, read_status
 from stages.sweep import StartSweep
 
 _to_follow: list[tuple[Job, Path]] = []
@@ -30,9 +29,7 @@ def run_in_sweep(config: DictConfig, overrides: Sequence[str], output_dir: Path)
     except Stopped as stop:
         stop.exit()  # the signal was for the whole sweep
     except RunError as error:
-        # A refused repeat says nothing about the run that is already there.
-        if not isinstance(error, InUse) and read_status(output_dir).get("state") != "finished":
-            dispatch.record(output_dir, "failed", error)
+        dispatch.record_failure(output_dir, error)
         if "SUBMITIT_EXECUTOR" in os.environ:
             dispatch.end_task(error)  # Hydra's launcher would let Slurm call the job a success
         _note_failure(error, output_dir)

@@ -12,7 +12,7 @@ from hydra.errors import CompactHydraException, HydraException, MissingConfigExc
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from conf.errors import RunError, UserError, invalid_choice, unknown_key
+from conf.errors import RunError, UserError, full_disk, invalid_choice, unknown_key
 from conf.settings import is_secret, known_keys
 
 _TEXT_KEY = re.compile(r"(path|dir|root|revision|resume|gres|partition|account|time_limit)$|hardware\.env\.")
@@ -36,6 +36,10 @@ def run_command_line(hydra_main: Callable[[], None]) -> None:
         explain_hydra_error(error).exit()
     except (PermissionError, FileExistsError, NotADirectoryError) as error:
         UserError(f"Cannot use {error.filename}: {error.strerror}. Check output_dir and the other paths.").exit()
+    except OSError as error:
+        if explained := full_disk(error):
+            explained.exit()
+        raise
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         raise SystemExit(130) from None

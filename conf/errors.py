@@ -1,6 +1,7 @@
 """The errors that end a run with a message instead of a traceback."""
 
 import difflib
+import errno
 import sys
 from collections.abc import Iterable
 from typing import NoReturn
@@ -30,6 +31,12 @@ class Stopped(RunError):
     def exit(self) -> NoReturn:
         print(self, file=sys.stderr)
         raise SystemExit(self.exit_code) from None
+
+
+def full_disk(error: Exception) -> RunError | None:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return RunError(f"The disk is full ({error}). Any checkpoints are whole. Make room, and repeat the command.")
+    return None
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

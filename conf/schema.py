@@ -37,6 +37,12 @@ def _absolute_unless_keyword(value: str) -> str:
     return value if value in _RESUME_KEYWORDS else str(Path(value).expanduser().resolve())
 
 
+def _quoted(value: object) -> object:
+    if isinstance(value, int):
+        raise PydanticCustomError("quotes", "in a YAML file it needs quotes, because YAML reads 1:00:00 as 3600")
+    return value
+
+
 def _one_line(value: str) -> str:
     if not value.isprintable():
         raise PydanticCustomError("line", "it must be one line, since it goes into the job script")
@@ -184,7 +190,7 @@ class Cluster(Component):
     nodes: Count | None = None
     partition: SbatchText | None = None
     account: SbatchText | None = None
-    time_limit: Annotated[EnvironmentValue, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")] | None = None
+    time_limit: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$"), BeforeValidator(_quoted)] | None = None
     save_seconds: Annotated[int, Field(ge=1, le=65535)] | None = None
     gres: SbatchText | None = None
     cpus_per_task: Count | None = None

@@ -1,9 +1,9 @@
 """Copies the code that a job runs, so that edits made while it waits in the queue do not reach it."""
 
 import shutil
-import sysconfig
+import sys
 from collections.abc import Iterable
-from importlib.util import find_spec
+from importlib import metadata
 from pathlib import Path
 
 _OWN = ("dispatch", "stages", "launchers", "planning", "training", "models", "parallel", "data", "ops", "conf")
@@ -11,14 +11,19 @@ _SUFFIXES = (".py", ".yaml", ".so")
 
 
 def freeze_code(folder: Path, targets: Iterable[str]) -> None:
-    """Upslope's own modules, and those of the user's `_target_`s that are not installed packages."""
-    installed = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
-    for name in {*_OWN, *(target.partition(".")[0] for target in targets)}:
-        spec = find_spec(name)
-        assert spec is not None
-        for source in map(Path, spec.submodule_search_locations or [spec.origin or ""]):
-            if name in _OWN or not any(source.is_relative_to(place) for place in installed):
-                _copy(source, folder / source.name, only_code=name in _OWN)
+    """Upslope's own modules, the user's `_target_`s that are not installed, and what they import from beside them."""
+    libraries = {*_OWN, *metadata.packages_distributions(), *sys.stdlib_module_names}
+    homes = {source.parent for name in {t.partition(".")[0] for t in targets} - libraries for source in _sources(name)}
+    for name in {name for name in sys.modules if "." not in name and not name.startswith("__")} - libraries:
+        for source in (source for source in _sources(name) if source.parent in homes):
+            _copy(source, folder / source.name, only_code=False)
+    for source in (source for name in _OWN for source in _sources(name)):
+        _copy(source, folder / source.name, only_code=True)
+
+
+def _sources(name: str) -> list[Path]:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    return [Path(place) for place in (spec and (spec.submodule_search_locations or [spec.origin])) or () if place]
 
 
 def _copy(source: Path, destination: Path, only_code: bool) -> None:

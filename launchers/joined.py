@@ -48,7 +48,8 @@ class Seat:
             world_size = int(env["WORLD_SIZE"])
             nodes = world_size // int(env["LOCAL_WORLD_SIZE"])
             return cls(int(env["RANK"]), int(env["LOCAL_RANK"]), world_size, nodes, True)
-        if int(env.get("SLURM_STEP_NUM_TASKS", 0)) > (0 if even_alone else 1):
+        is_shell = "SLURM_PTY_PORT" in env  # under srun --pty, only one task runs what is typed
+        if int(env.get("SLURM_STEP_NUM_TASKS", 0)) > (0 if even_alone else 1) and (even_alone or not is_shell):
             if "," in env["SLURM_STEP_TASKS_PER_NODE"]:
                 raise UserError("The nodes have different numbers of tasks. Give srun --ntasks-per-node.")
             sizes = int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_STEP_NUM_NODES"])

@@ -11,13 +11,14 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from conf.environment import added_environment
 from conf.errors import RunError
 from conf.layout import Rank
 from conf.schema import DeviceType
@@ -47,7 +48,7 @@ class LocalLauncher:
             self._context = multiprocessing.get_context("forkserver")
             self._context.set_forkserver_preload(list(libraries))
             # The server inherits this, and so neither prints a traceback at Ctrl-C nor dies while the ranks save.
-            with handling((signal.SIGINT, *STOP_SIGNALS), signal.SIG_IGN):
+            with handling((signal.SIGINT, *STOP_SIGNALS), signal.SIG_IGN), _own_import_path():
                 forkserver.ensure_running()
 
     def launch(self, work: Callable[[Any, Rank], None], job: Any, world_size: int) -> None:
@@ -142,3 +143,14 @@ def _handles_stop_requests(pid: int) -> bool:
         return os.getpgid(pid) == pid
     except ProcessLookupError:
         return False
+
+
+@contextlib.contextmanager
+def _own_import_path() -> Iterator[None]:
+    """A fork server is not given this process's import path, and would look in the working folder instead."""
+    earlier = os.environ.pop("PYTHONPATH", None)
+    try:
+        with added_environment({"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(sys.path)}):
+            yield
+    finally:
+        os.environ.update({} if earlier is None else {"PYTHONPATH": earlier})

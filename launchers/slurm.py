@@ -31,6 +31,7 @@ _OWN_OPTIONS = {
     "cpus_per_task": "cluster.cpus_per_task",
     "ntasks": "hardware.devices",
     "ntasks_per_node": "hardware.devices",
+    "gpus_per_task": "cluster.gres, since each rank must see all of its node's devices",
     "output": "output_dir",
     "error": "output_dir",
     "array": "-m",

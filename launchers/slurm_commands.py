@@ -37,7 +37,8 @@ def has_ended(state: str | None) -> bool:
 def requeue_this_job() -> bool:
     """Not a job that is being cancelled, or that Slurm is requeueing by itself."""
     job_id = _this_job()
-    if job_state(job_id) != "RUNNING":
+    # A busy controller may not answer at once. If it never does, the request below says so.
+    if next(filter(None, map(job_state, [job_id] * 3)), "RUNNING") != "RUNNING":
         return False
     if (result := _run("scontrol", "requeue", job_id)).returncode:
         raise RunError(f"The run is saved, but Slurm will not requeue it ({result.stderr.strip()}). Submit it again.")

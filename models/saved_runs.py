@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -109,6 +110,9 @@ def unfinished(folder: Path) -> Path:
 def publish(folder: Path, manifest: Manifest) -> None:
     """Make an unfinished checkpoint visible, once all of it is on the disk."""
     partial = unfinished(folder)
+    for name, (size, _) in manifest.files.items():
+        if (partial / name).stat().st_size != size:
+            raise OSError(f"{name} is not whole")
     content = {"format_version": FORMAT_VERSION} | manifest.model_dump(mode="json")
     (partial / MANIFEST).write_text(json.dumps(content | {"checksum": _checksum(content)}))
     for path in (*partial.rglob("*"), partial):
@@ -117,14 +121,21 @@ def publish(folder: Path, manifest: Manifest) -> None:
     _flush(folder.parent)
 
 
-def prune(parent: Path, keep_max: int | None) -> None:
+def prune(parent: Path, keep_max: int | None) -> list[Path]:
+    """Return what could not be deleted. That is no reason to stop training."""
     for folder in list_checkpoints(parent)[keep_max:] if keep_max else ():
-        shutil.rmtree(folder.rename(unfinished(folder)))
+        with suppress(OSError):
+            folder.rename(unfinished(folder))
+    return remove_unfinished(parent) + (list_checkpoints(parent)[keep_max:] if keep_max else [])
 
 
-def remove_unfinished(parent: Path) -> None:
-    for folder in parent.glob(unfinished(Path("step_*")).name):
-        shutil.rmtree(folder)
+def remove_unfinished(parent: Path) -> list[Path]:
+    """Return what is left. A link is removed, and what it points to is kept."""
+    pattern = unfinished(Path("step_*")).name
+    for folder in list(parent.glob(pattern)):
+        with suppress(OSError):
+            folder.unlink() if folder.is_symlink() else shutil.rmtree(folder)
+    return list(parent.glob(pattern))
 
 
 def set_aside(folder: Path) -> None:

@@ -37,6 +37,11 @@ def place(settings: Settings, elsewhere: bool = False) -> Placement:
     hardware, is_real = settings.hardware, not (settings.dry_run or settings.rehearse or elsewhere)
     if hardware.device == "auto":
         found, warnings = _find_best(is_real)
+        if elsewhere and found.device == "cpu" and settings.cluster.gres not in (None, "auto", "none"):
+            raise UserError(
+                f"The job would reserve {settings.cluster.gres} and train on the CPU, since hardware=auto sees no "
+                "accelerator on this machine. Set hardware=ascend, hardware=cuda or hardware=cpu."
+            )
         if elsewhere:
             warnings.append(f"hardware=auto takes the nodes to be like this machine: {found.device}. If not, name it.")
             found = Found("cpu") if found.device == "cpu" else found

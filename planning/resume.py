@@ -4,9 +4,12 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from conf.errors import UserError
 from conf.schema import Settings
@@ -49,6 +52,8 @@ def find_start(settings: Settings, warn: Callable[[str], None]) -> Start:
     if (holds_a_run(settings) and not may_resume) or (not own and (settings.output_dir / "hf").exists()):
         advice = "Set checkpoint.resume=auto to go on with it, or choose" if own and keys else "Choose"
         raise UserError(f"output_dir={settings.output_dir} holds an earlier run. {advice} another output_dir.")
+    if not own and (settings.output_dir / "metrics.jsonl").exists():
+        _check_starting_over(settings, warn)
     if keys is None:
         return Start()
     path = keys.start_path
@@ -57,7 +62,7 @@ def find_start(settings: Settings, warn: Callable[[str], None]) -> Start:
         candidates, damaged = _open_all(own, warn)
         if path is None or candidates[0].manifest.origin == origin:
             return Start(candidates[0].manifest.origin, candidates, damaged)
-        if _named_checkpoint(path) != candidates[0].folder.resolve() or not keys.load_optimizer:
+        if _named_checkpoints(path)[0] != candidates[0].folder.resolve() or not keys.load_optimizer:
             raise UserError(
                 f"{settings.checkpoint_dir} holds checkpoints of a run that did not start from {path}. "
                 "Choose another output_dir, or set checkpoint.resume=auto to go on with that run."
@@ -65,12 +70,12 @@ def find_start(settings: Settings, warn: Callable[[str], None]) -> Start:
         return Start(origin, candidates[:1], damaged, load_rng=keys.load_rng)
     if path is None:
         return Start()
-    return Start(origin, _open_all([_named_checkpoint(path)], warn)[0], [], False, keys.load_optimizer, keys.load_rng)
+    return Start(origin, _open_all(_named_checkpoints(path), warn)[0], [], False, keys.load_optimizer, keys.load_rng)
 
 
 def find_for_export(settings: Settings, warn: Callable[[str], None]) -> Saved:
     path = settings.checkpoint and settings.checkpoint.start_path
-    folders = [_named_checkpoint(path)] if path else list_checkpoints(settings.checkpoint_dir)
+    folders = _named_checkpoints(path) if path else list_checkpoints(settings.checkpoint_dir)
     if not folders:
         raise UserError(
             f"stages=[export] needs a checkpoint, and {settings.checkpoint_dir} has none. "
@@ -111,11 +116,30 @@ def check_start(
         raise UserError(
             f"{folder} is past this job's {recipe['the number of steps']} steps. Raise train.max_steps or train.epochs."
         )
-    return [f"Since the checkpoint, {change}." for change in _changes(manifest.recipe, recipe)]
+    changes = _changes(manifest.recipe, recipe)
+    is_finished = manifest.position.step == recipe["the number of steps"] == manifest.recipe["the number of steps"]
+    is_of_another_folder = start.is_own and not (settings.output_dir / "metrics.jsonl").exists()
+    if changes and (is_finished or is_of_another_folder):
+        raise UserError(
+            f"{folder} is of {'a finished' if is_finished else 'another'} run: {'; '.join(changes)}. "
+            "Give a new run its own output_dir and checkpoint.output_dir, and a continued one its old ones."
+        )
+    return [f"Since the checkpoint, {change}." for change in changes]
 
 
 def digest(*parts: bytes) -> str:
     return "#" + hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:32]
+
+
+def _check_starting_over(settings: Settings, warn: Callable[[str], None]) -> None:
+    with suppress(OSError, yaml.YAMLError, LookupError, TypeError):
+        earlier = yaml.safe_load((settings.output_dir / "config.yaml").read_bytes())["checkpoint"]["output_dir"]
+        if list_checkpoints(Path(earlier) if earlier else settings.output_dir / "checkpoints"):
+            raise UserError(
+                f"output_dir={settings.output_dir} holds a run with checkpoint.output_dir={earlier or 'null'}. "
+                "Set that to go on with it, or choose another output_dir."
+            )
+    warn(f"The earlier run in {settings.output_dir} ended before its first checkpoint, so this one starts over.")
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
@@ -134,16 +158,16 @@ def _spell(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _named_checkpoint(path: Path) -> Path:
-    """A checkpoint, or the newest in a run's folder or its checkpoints/."""
+def _named_checkpoints(path: Path) -> list[Path]:
+    """One checkpoint, or all those in a run's folder or its checkpoints/, the newest first."""
     if (path / MANIFEST).exists() or (path.is_dir() and path.name.startswith("step_")):
-        return path
+        return [path]
     if not (found := list_checkpoints(path) or list_checkpoints(path / "checkpoints")):
         raise UserError(
             f"checkpoint.resume={path} is neither auto nor never, and holds no checkpoint. "
             "Name a folder such as RUN/checkpoints/step_100. Hugging Face files go in model.path."
         )
-    return found[0]
+    return found
 
 
 def _open_all(folders: list[Path], warn: Callable[[str], None]) -> tuple[list[Saved], list[Path]]:

@@ -43,6 +43,7 @@ def scratch_folder(output_dir: Path, is_claimed: bool) -> Iterator[Path]:
     prefix = f"{_SCRATCH}-{'run' if is_claimed else 'trial'}-"
     for stale in output_dir.glob(f"{prefix}*") if is_claimed else ():
         shutil.rmtree(stale, ignore_errors=True)
+    output_dir.mkdir(parents=True, exist_ok=True)  # a rank with nothing to do removes it while it is empty
     with tempfile.TemporaryDirectory(prefix=prefix, dir=output_dir, ignore_cleanup_errors=True) as folder:
         yield Path(folder)
 

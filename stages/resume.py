@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import uuid
 
 import torch.distributed as dist
 
@@ -17,6 +18,7 @@ log = logging.getLogger("upslope")
 
 def open_start(plan: Plan, mesh: Mesh) -> Saved | None:
     """The best candidate whose files match their checksums. Each rank reads a share of them."""
+    _check_shared(plan, mesh)
     start, chosen, damaged = plan.start, None, list(plan.start.damaged)
     for saved in start.candidates:
         found = [
@@ -34,7 +36,7 @@ def open_start(plan: Plan, mesh: Mesh) -> Saved | None:
             log.warning(f"{saved.folder} is damaged: {found[0]}.")
         damaged.append(saved.folder)
     if dist.get_rank() == 0:
-        for folder in damaged:
+        for folder in damaged if start.is_own else ():
             saved_runs.set_aside(folder)
         saved_runs.remove_unfinished(plan.settings.checkpoint_dir)
         _restore_records(plan, chosen if start.load_optimizer else None)
@@ -42,6 +44,23 @@ def open_start(plan: Plan, mesh: Mesh) -> Saved | None:
             log.info(f"{'Resuming from' if start.load_optimizer else 'Starting from the weights of'} {chosen.folder}")
     mesh.exchange("set back")
     return chosen
+
+
+def _check_shared(plan: Plan, mesh: Mesh) -> None:
+    """On a disk of each node's own, every rank would save its part and no checkpoint would be whole."""
+    if plan.settings.checkpoint is None or mesh.layout.nodes == 1:
+        return
+    parent, leads = plan.settings.checkpoint_dir, dist.get_rank() == 0
+    marker = parent / mesh.exchange(f".shared-{uuid.uuid4().hex}")[0]
+    if leads:
+        parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+    mesh.exchange("marked")
+    seen = mesh.exchange(marker.exists())
+    if leads:
+        marker.unlink()
+    if not all(seen):
+        raise UserError(f"Rank {seen.index(False)} does not see {parent}. All nodes must share checkpoint.output_dir.")
 
 
 def _restore_records(plan: Plan, saved: Saved | None) -> None:

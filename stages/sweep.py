@@ -20,7 +20,7 @@ from conf.errors import UserError
 from conf.settings import CONFIG_DIR, read_settings
 from planning.checks import check_settings, with_ranks
 from stages.comparison import RUNS
-from stages.folder import replace_file
+from stages.folder import read_status, replace_file
 
 
 class StartSweep(Callback):
@@ -59,13 +59,16 @@ def _start(config: DictConfig, config_name: str | None) -> None:
     folder = Path(config.hydra.sweep.dir).absolute()
     earlier = json.loads((folder / RUNS).read_bytes()) if (folder / RUNS).exists() else []
     for number, (before, after) in enumerate(zip(earlier, runs, strict=False)):
-        if before != after:
+        if before != after and read_status(folder / str(number)).get("state") not in (None, "planned", "rehearsed"):
             raise UserError(
                 f"{folder} holds another sweep, whose run {number} had {before}, not {after}. "
                 "Keep the values in their order to resume it, or choose another output_dir."
             )
     folder.mkdir(parents=True, exist_ok=True)
-    replace_file(folder / RUNS, json.dumps(runs + earlier[len(runs) :], ensure_ascii=False))
+    replace_file(
+        folder / RUNS,
+        json.dumps(runs + [run for run in earlier[len(runs) :] if run.keys() == runs[0].keys()], ensure_ascii=False),
+    )
     StartSweep.folder = folder
 
 

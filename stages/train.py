@@ -81,7 +81,8 @@ def run_stages(
     if saver:
         saver.save()
         saver.wait()
-        stage.mesh.exchange("saved")
+        # An export may take longer than the signal leaves, and the next attempt can make it.
+        is_complete &= not (any(stage.mesh.exchange(stop_requested())) and plan.settings.exports)
     if is_complete and plan.settings.exports:
         trainer.optimizer.state.clear()  # room for the tensors that the export gathers
         export(plan, stage)

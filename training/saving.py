@@ -55,6 +55,8 @@ class Saver(Callback):
         if position.step == self.saved_step:
             return
         self.wait()
+        # No rank may start to write while the first still clears up after the last save.
+        self.trainer.engine.stage.mesh.exchange("idle")
         state = collect_state(self.trainer.engine.stage, self.trainer.optimizer)
         shards = {name: Shard.of(tensor, copy=True) for name, tensor in state.items()}
         records = {
@@ -101,8 +103,9 @@ class Saver(Callback):
             if path.is_file() and (name := str(path.relative_to(partial))) not in files:
                 files[name] = saved_runs.measure_file(path)
         saved_runs.publish(folder, manifest.model_copy(update={"files": files}))
-        saved_runs.prune(self.parent, self.keys.keep_max)
         log.info(f"Saved {folder}")
+        for left in saved_runs.prune(self.parent, self.keys.keep_max):
+            log.warning(f"{left} could not be deleted. The next save will try again.")
 
 
 def _describe_failure(error: OSError, parent: Path) -> str:

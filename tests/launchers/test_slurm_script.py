@@ -4,10 +4,14 @@ import shlex
 
 import pytest
 
+import dispatch
 from conf.errors import UserError
 from launchers.slurm import Request
+from ops.detection import Found
+from planning import hardware
 from planning.checks import check_settings
 from planning.hardware import place
+from stages.folder import read_status
 from tests.support.jobs import command, compose_settings
 
 
@@ -72,3 +76,15 @@ def test_a_dry_run_prints_the_script_on_a_machine_without_slurm_or_an_npu(tmp_pa
     assert result.returncode == 0, result.stderr
     assert "16 x npu on 2 nodes" in result.stdout
     assert "#SBATCH --gres=npu:8" in result.stdout
+
+
+def test_accelerators_are_not_reserved_for_a_job_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "detect", lambda device: Found(device, count=device == "cpu"))
+    with pytest.raises(UserError, match="would reserve npu:8 and train on the CPU"):
+        directives("cluster.gres=npu:8", tmp_path)
+
+
+def test_a_refused_command_leaves_a_queued_jobs_status_alone(tmp_path):
+    dispatch.record(tmp_path, "queued", job="123")
+    dispatch.record_failure(tmp_path, UserError("no NPU here"))
+    assert read_status(tmp_path) == {"state": "queued", "job": "123"}

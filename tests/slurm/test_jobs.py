@@ -36,7 +36,8 @@ def job_ids(text):
 
 def test_a_job_runs_what_was_submitted_and_matches_the_local_run(cluster, job, local_run, tmp_path):
     run = tmp_path / 'it\'s a "run" $(touch owned) `touch owned` #1'
-    (tmp_path / "mine.py").write_text("from training.schedules import cosine\n")
+    (tmp_path / "mine.py").write_text("from helper import cosine\n")
+    (tmp_path / "helper.py").write_text("from training.schedules import cosine\n")
     options = [*TWO_BY_TWO, f"output_dir={run}", "scheduler._target_=mine.cosine", "cluster.options.hold=true"]
     options += ["hardware.env.HF_TOKEN=hunter2", "cluster.options.comment='a b; $(touch owned)'"]
     env = cluster.env | {"PYTHONPATH": str(tmp_path)}
@@ -46,7 +47,7 @@ def test_a_job_runs_what_was_submitted_and_matches_the_local_run(cluster, job, l
 
     second = command(*job, *options, cwd=tmp_path, env=env)
     assert (second.returncode, f"in use by job {job_id} (PENDING)" in second.stderr) == (2, True)
-    (tmp_path / "mine.py").write_text("raise SystemExit('edited in the queue')")
+    (tmp_path / "helper.py").write_text("raise SystemExit('edited in the queue')")
     (tmp_path / "dispatch.py").write_text("raise SystemExit('the working folder was imported')")
     cluster.ask("scontrol", "release", job_id)
     ended = cluster.ended(job_id)

@@ -5,12 +5,14 @@ import resource
 import shutil
 import signal
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
 from conf.errors import RunError, UserError
+from conf.settings import write_settings
 from models import saved_runs
 from stages.export import export_checkpoint
 from stages.train import build_trainer, run_stages
@@ -260,3 +262,53 @@ def test_a_checkpoint_alone_gives_the_runs_own_export(corpus, tmp_path, name):
     assert json.loads((tmp_path / "out/hf/config.json").read_text()).items() >= json.loads(config).items()
     assert load_stock(tmp_path / "out/hf").state_dict().keys() == names
     assert (tmp_path / "out/hf/tokenizer.json").exists()
+
+
+def test_another_rate_is_not_passed_off_with_an_earlier_runs_weights(plan, unbroken, stopped, tmp_path):
+    with pytest.raises(UserError, match="of a finished run: optimizer was"):
+        plan(shutil.copytree(unbroken, tmp_path / "finished"), "optimizer.lr=0.5")
+    with pytest.raises(UserError, match="of another run: optimizer was"):
+        plan(tmp_path / "new", f"optimizer.lr=0.5 checkpoint.output_dir={stopped}/checkpoints")
+
+
+def test_a_run_whose_checkpoints_lie_elsewhere_is_not_started_over(plan, stopped, tmp_path):
+    moved = (stopped / "checkpoints").rename(tmp_path / "elsewhere")
+    write_settings(plan(stopped, f"checkpoint.output_dir={moved}").settings, stopped / "config.yaml")
+    with pytest.raises(UserError, match=f"holds a run with checkpoint.output_dir={moved}"):
+        plan(stopped)
+
+
+def test_a_named_run_falls_back_too_and_is_left_as_it_is(plan, stopped, unbroken, tmp_path):
+    flip_a_bit(stopped / "checkpoints" / "step_6" / "__0_0.distcp")
+    on_ranks(_train, plan(tmp_path / "new", f"checkpoint.resume={stopped}"))
+    assert_same_run(tmp_path / "new", unbroken)
+    assert saved_steps(stopped) == [3, 5, 6]
+
+
+def test_pruning_a_link_keeps_what_it_points_to(stopped, tmp_path):
+    link = stopped / "checkpoints" / "step_3"
+    link.symlink_to(link.rename(tmp_path / "kept"))
+    assert saved_runs.prune(link.parent, keep_max=1) == []
+    assert (saved_steps(stopped), (tmp_path / "kept" / "checkpoint.json").exists()) == ([6], True)
+
+
+def _train_with_a_disk_for_each_rank(plan, mesh):
+    own = plan.settings.output_dir / f"node{mesh.pp_rank}"
+    mesh.layout = replace(mesh.layout, nodes=2)
+    _train(replace(plan, settings=plan.settings.changed(checkpoint={"output_dir": own})), mesh)
+
+
+def test_a_checkpoint_folder_that_nodes_do_not_share_is_refused(plan, tmp_path):
+    with pytest.raises(UserError, match="Rank 1 does not see"):
+        on_ranks(_train_with_a_disk_for_each_rank, plan(tmp_path, "parallel=pp2"))
+
+
+def _train_with_no_room_for_metrics(plan, mesh):
+    trainer = build_trainer(plan, mesh)
+    (plan.settings.output_dir / "metrics.jsonl").symlink_to("/dev/full")
+    run_stages(plan, trainer)
+
+
+def test_a_full_disk_outside_a_save_is_explained_too(plan, tmp_path):
+    with pytest.raises(RunError, match=r"^The disk is full"):
+        on_ranks(_train_with_no_room_for_metrics, plan(tmp_path))
