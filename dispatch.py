@@ -102,9 +102,7 @@ def _is_this_job(job: str | None) -> bool:
 def _run_as_rank(settings: Settings, seat: Seat, submitted: bool) -> None:
     if settings.dry_run or settings.rehearse or "train" not in settings.stages:
         if seat.index == 0:
-            settings = with_ranks(settings, seat.nodes, seat.world_size // seat.nodes)
-            check_settings(settings)
-            _lead(settings, LocalLauncher())
+            _lead_ranks(settings, seat, LocalLauncher())
         return
     if "nodes" in settings.cluster.model_fields_set and not submitted:
         raise UserError("cluster=slurm submits a job, but this process is already one of a job's ranks. Remove it.")
@@ -114,9 +112,13 @@ def _run_as_rank(settings: Settings, seat: Seat, submitted: bool) -> None:
             if seat.index:
                 launcher.serve()
                 return
-            settings = with_ranks(settings, seat.nodes, seat.world_size // seat.nodes)
-            check_settings(settings)
-            _lead(settings, launcher)
+            _lead_ranks(settings, seat, launcher)
+
+
+def _lead_ranks(settings: Settings, seat: Seat, launcher: Any) -> None:
+    settings = with_ranks(settings, seat.nodes, seat.node_size)
+    check_settings(settings)
+    _lead(settings, launcher)
 
 
 def _end_rank(settings: Settings, seat: Seat, error: RunError) -> NoReturn:

@@ -22,7 +22,7 @@ from models.building import build_skeleton
 from models.source import find_source
 from models.traits import read_traits
 from ops.device import DTYPES, configure_npu
-from ops.registry import KERNELS
+from ops.registry import KERNELS, fitting_kernels
 from ops.trials import Trials
 from planning.hardware import place
 
@@ -71,8 +71,7 @@ def compare(overrides: list[str], done: set[str]) -> None:
     print(f"{settings.model.path} on {placement.found.name or device}, {placement.precision}, samples of {lengths}")
     for key in [key for key in KERNELS if model.uses(key) and key not in done]:
         done.add(key)
-        kernels = [kernel for kernel in KERNELS[key] if placement.device in kernel.devices]
-        kernels = [kernel for kernel in kernels if not (kernel.misfit and kernel.misfit(model, placement.found))]
+        kernels = fitting_kernels(key, model, placement.found)
         for trial in Trials(model, lengths, *sizes).of(key) if len(kernels) > 1 else ():
             runs = {kernel.name: trial.bind(kernel.load(), device, dtype) for kernel in kernels}
             costs = {name: (seconds(run, device), peak_mib(run, device)) for name, run in runs.items()}

@@ -40,6 +40,10 @@ class Seat:
     nodes: int
     by_torchrun: bool
 
+    @property
+    def node_size(self) -> int:
+        return self.world_size // self.nodes
+
     @classmethod
     def find(cls, even_alone: bool = False) -> "Seat | None":
         """A task that srun starts by itself is no rank, but starts its own."""
@@ -88,8 +92,10 @@ class JoinedLauncher:
             if not errand.exists():
                 raise UserError(f"Rank {seat.index} does not see {errand.parent}. All nodes must share output_dir.")
             work, job = pickle.loads(errand.read_bytes())
-            local_size = seat.world_size // seat.nodes
-            work(job, Rank(seat.index, seat.local_index, seat.world_size, local_size, self._store, self.stop_requested))
+            work(
+                job,
+                Rank(seat.index, seat.local_index, seat.world_size, seat.node_size, self._store, self.stop_requested),
+            )
 
     @contextmanager
     def failing_together(self, end: Callable[[RunError], NoReturn]) -> Iterator[None]:

@@ -61,7 +61,6 @@ class DelayedScaling(nn.Module):
             self.amax[index, kind].clamp_(min=tensor.abs().amax().float())
 
     def quantise(self, tensor: Tensor, index: int, kind: int) -> Tensor:
-        self.measure(tensor, index, kind)
         if not self.is_calibrated:
             return tensor
         largest = torch.finfo(self.types[kind]).max
@@ -84,6 +83,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scaling: DelayedScaling, index: int, hidden: Tensor, weight: Tensor) -> Tensor:
         ctx.scaling, ctx.index = scaling, index
+        scaling.measure(hidden, index, _INPUT)
+        scaling.measure(weight, index, _WEIGHT)
         # The weight's gradient sums over the tokens, which makes them a side of a product too.
         rows = scaling.quantise(_aligned(hidden), index, _INPUT)
         # The weight is quantised again later: keeping a copy would undo FSDP2's sharding of it.
@@ -95,6 +96,7 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = ctx.saved_tensors
         scaling, index, dtype = ctx.scaling, ctx.index, upstream.dtype
+        scaling.measure(upstream, index, _GRADIENT)
         gradient, scales = scaling.quantise(_aligned(upstream), index, _GRADIENT), scaling.scales[index]
         of_hidden = of_weight = None
         if ctx.needs_input_grad[2]:

@@ -89,3 +89,8 @@ def check_choices(operators: Operators) -> None:
 
 def find_kernel(key: str, name: str, device: DeviceType) -> Kernel | None:
     return next((kernel for kernel in KERNELS[key] if kernel.name == name and device in kernel.devices), None)
+
+
+def fitting_kernels(key: str, model: Traits, found: Found) -> list[Kernel]:
+    kernels = [kernel for kernel in KERNELS[key] if found.device in kernel.devices]
+    return [kernel for kernel in kernels if not (kernel.misfit and kernel.misfit(model, found))]

@@ -11,7 +11,7 @@ from ops.eager import delta_net
 from ops.eager.attention import Pattern
 from ops.eager.pointwise import rotate
 from ops.portable.patches import embed_patches
-from ops.registry import KERNELS, find_kernel
+from ops.registry import KERNELS, find_kernel, fitting_kernels
 from ops.self_check import find_mismatch, trials_of
 from ops.traits import Experts, Heads
 from ops.trials import Trials
@@ -30,10 +30,8 @@ VARIANTS = {
 }
 
 
-def fitting_kernels(key, model, made_for, device):
-    found = detect(device) if made_for == device else Found(made_for)
-    kernels = [kernel for kernel in KERNELS[key] if made_for in kernel.devices]
-    return [kernel for kernel in kernels if not (kernel.misfit and kernel.misfit(model, found))]
+def kernels_to_try(key, model, made_for, device):
+    return fitting_kernels(key, model, detect(device) if made_for == device else Found(made_for))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -41,7 +39,7 @@ def fitting_kernels(key, model, made_for, device):
 @pytest.mark.parametrize(("made_for", "device"), DEVICES)
 def test_outputs_and_gradients(made_for, device, key, variant):
     model = VARIANTS[variant]
-    trials, kernels = trials_of(key, model), fitting_kernels(key, model, made_for, device)
+    trials, kernels = trials_of(key, model), kernels_to_try(key, model, made_for, device)
     problems = {
         (kernel.name, number, trial.name): find_mismatch(key, kernel, trial, model, torch.device(device))
         for kernel in kernels
@@ -56,7 +54,7 @@ def test_a_token_changes_nothing_before_it_or_in_another_sample(made_for, device
     inputs = torch.randn(3, 2, 12, 2, 64).to(device, torch.bfloat16)
     changed = inputs.clone()
     changed[:, 0, 3] += 1
-    for kernel in fitting_kernels("attn_implementation", MODEL, made_for, device):
+    for kernel in kernels_to_try("attn_implementation", MODEL, made_for, device):
         before, after = (kernel.load()(*x, Pattern([7, 5], True, 0.125)) for x in (inputs, changed))
         assert (before != after).flatten(2).any(2).nonzero().tolist() == [[0, 3], [0, 4], [0, 5], [0, 6]], kernel.name
 
