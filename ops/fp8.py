@@ -48,9 +48,9 @@ class DelayedScaling(nn.Module):
             dist.all_reduce(self.amax, dist.ReduceOp.MAX, group=group)
         self.history.copy_(torch.cat([self.amax[..., None], self.history[..., :-1]], -1))
         self.amax.zero_()
-        self.is_calibrated = True
-        if (number - 1) % self.recipe.interval:
+        if self.is_calibrated and (number - 1) % self.recipe.interval:
             return
+        self.is_calibrated = True
         amax = self.history.amax(-1) if self.recipe.amax_compute_algo == "max" else self.history[..., 0]
         for kind, dtype in enumerate(self.types):
             scales = torch.finfo(dtype).max / amax[:, kind] / 2**self.recipe.margin

@@ -105,3 +105,10 @@ def test_a_job_that_cannot_use_fp8_is_refused(model_folder, tmp_path):
     odd = [f"model.path={model_folder('qwen3')}", "model.pretrained=false", "model.config.hidden_size=40"]
     with pytest.raises(UserError, match="multiples of 16"):
         plan_for(tmp_path, "fp8=hybrid", *odd)
+
+
+def test_the_measuring_step_sets_the_scales_whatever_its_number():
+    layer, scaling = scaled_layer("fp8.interval=4")
+    layer(torch.full((3, 32), 2.0)).backward(torch.ones(3, 16))
+    scaling.end_step(7, [])  # as when a resumed run switches FP8 on
+    assert layer.fp8_scales[[0, 2]].tolist() == [448 / 2, 57344]
