@@ -160,11 +160,11 @@ def _lead(settings: Settings, launcher: Any) -> Job | None:
     is_trial, submits = settings.dry_run or settings.rehearse, isinstance(launcher, SlurmLauncher)
     if "train" not in settings.stages:
         if submits:
-            raise UserError("stages=[export] needs only one CPU, and runs where it is typed. Remove cluster=slurm.")
+            raise UserError(
+                f"stages=[{settings.stages[0]}] needs no device, and runs where it is typed. Remove cluster=slurm."
+            )
         with claimed(settings, 0):
-            from stages.export import export_checkpoint
-
-            export_checkpoint(settings)
+            _run_without_ranks(settings)
         return None
     if submits:
         launcher.check(settings.output_dir, not is_trial)
@@ -184,6 +184,8 @@ def _lead(settings: Settings, launcher: Any) -> Job | None:
         from stages.rehearse import rehearse
         from stages.train import train
 
+        if "prepare" in settings.stages and not is_trial:
+            _prepare(settings)
         with scratch_folder(settings.output_dir, is_claimed=not is_trial) as scratch:
             plan = plan_job(settings, placement, scratch, writes)
             folder = settings.output_dir / "slurm" / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
@@ -199,6 +201,22 @@ def _lead(settings: Settings, launcher: Any) -> Job | None:
         if is_trial and writes:
             record(settings.output_dir, "rehearsed" if settings.rehearse else "planned")
     return None
+
+
+def _run_without_ranks(settings: Settings) -> None:
+    if settings.stages == ["prepare"]:
+        _prepare(settings)
+        return
+    from stages.export import export_checkpoint
+
+    export_checkpoint(settings)
+
+
+def _prepare(settings: Settings) -> None:
+    from stages.prepare import prepare
+
+    with scratch_folder(settings.output_dir, is_claimed=True) as scratch:
+        prepare(settings, scratch)
 
 
 @contextmanager

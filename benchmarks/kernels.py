@@ -13,11 +13,9 @@ import time
 from collections.abc import Callable
 
 import torch
-from hydra import compose, initialize_config_dir
 from torch.profiler import ProfilerActivity, profile
 
-from conf.command_line import prepare_arguments
-from conf.settings import CONFIG_DIR, read_settings
+from benchmarks.settings import compose_settings
 from models.building import build_skeleton
 from models.source import find_source
 from models.traits import read_traits
@@ -58,8 +56,7 @@ def peak_mib(run: Callable[[], object], device: torch.device) -> float:
 
 
 def compare(overrides: list[str], done: set[str]) -> None:
-    with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-        settings = read_settings(compose("config", prepare_arguments(overrides)), overrides)
+    settings = compose_settings(*overrides)
     placement, source = place(settings), find_source(settings.model, offline=True)
     os.environ.update(placement.environment | os.environ)
     if placement.device == "npu":

@@ -22,9 +22,9 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 
-from data.conversation import Conversation
-from data.formats import parse_row
-from data.rows import read_rows
+from benchmarks.settings import compose_settings
+from data.parser import Parser
+from data.sources.stream import Stream
 from models.processing import load_encoder
 from ops.device import peak_memory_mib
 
@@ -42,9 +42,10 @@ class Run:
 
 
 def tokenise(model: Path, data: Path, rows: int) -> list[dict[str, list[int]]]:
-    encoder, _ = load_encoder(model, json.loads((model / "config.json").read_text()), MAX_LENGTH)
-    chats = (parse_row(row, "auto", vision=False)[0] for _, row in itertools.islice(read_rows(data), rows))
-    samples = [encoder.encode(Conversation(messages, [])) for messages in chats]
+    keys = compose_settings(f"data.max_length={MAX_LENGTH}").data
+    encoder, _ = load_encoder(model, json.loads((model / "config.json").read_text()), keys)
+    source = Stream(str(data), [data], Parser(keys, "chat", vision=False))
+    samples = [encoder.encode(source.read(record)) for record in itertools.islice(source.records(), rows)]
     return [
         {"input_ids": sample.ids.tolist(), "labels": (sample.ids * sample.labelled - 100 * ~sample.labelled).tolist()}
         for sample in samples

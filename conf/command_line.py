@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -14,11 +15,15 @@ from yaml import YAMLError
 
 from conf.errors import RunError, UserError, full_disk, invalid_choice, unknown_key
 from conf.settings import is_secret, known_keys
+from conf.windows import accept_windows_files
 
-_TEXT_KEY = re.compile(r"(path|dir|root|revision|resume|gres|partition|account|time_limit)$|hardware\.env\.")
-_FREE_KEY = re.compile(r"(model\.config|hardware\.env|cluster\.options)\.")
+_TEXT_KEY = re.compile(
+    r"(path|dir|root|revision|resume|gres|partition|account|time_limit|template|subset|split)$|hardware\.env\.|data\.(columns|filter)\."
+)
+_FREE_KEY = re.compile(r"(model\.config|hardware\.env|cluster\.options|data\.columns|data\.filter)\.")
 _OPTION_WITH_KEYS = {"fp8": "fp8=hybrid", "cluster": "cluster=slurm", "checkpoint": "checkpoint=default"}
 _PATH_GROUPS = ("model", "data")
+_LIST_KEYS = ("data.path", "data.validation_path")
 _HYDRA_SYNTAX = re.compile(r"""null$|['"]|choice\(""")
 _INTERPOLATION = re.compile(r"\$\{[\w.:%-]+\}")
 
@@ -27,6 +32,7 @@ def run_command_line(hydra_main: Callable[[], None]) -> None:
     """Call a `hydra.main` function. A user's mistake exits 2 with no traceback."""
     # Otherwise Hydra prints exceptions itself and always exits 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    accept_windows_files()
     try:
         sys.argv[1:] = prepare_arguments(sys.argv[1:])
         hydra_main()
@@ -93,11 +99,18 @@ def _prepare_override(override: str, sweep: bool) -> str:
             # Hydra writes a sweep's overrides to disk, so a secret must not be among them.
             os.environ.setdefault(variable, value)
             return f"{key}=${{oc.env:{variable}}}"
-    if _HYDRA_SYNTAX.match(value) or (not _TEXT_KEY.search(name) and _parses(override)):
+    is_list = name in _LIST_KEYS and re.fullmatch(r"\[.*\]", value) and not Path(value).exists()
+    if is_list and not sweep and not re.search(r"""['"]""", value):
+        return f"{key}=[{','.join(_quoted(item.strip()) for item in value[1:-1].split(','))}]"
+    if _HYDRA_SYNTAX.match(value) or ((is_list or not _TEXT_KEY.search(name)) and _parses(override)):
         return f"{key}={value}"
     # A comma separates a sweep's values, but a device list in a variable is one value.
     values = value.split(",") if sweep and not name.startswith("hardware.env.") else [value]
-    return f"{key}=" + ",".join(QuotedString(text, Quote.single).with_quotes() for text in values)
+    return f"{key}=" + ",".join(map(_quoted, values))
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def _parses(override: str) -> bool:

@@ -12,6 +12,7 @@ defaults:
   - data: demo
   - optimizer: adamw
   - scheduler: cosine
+  - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -42,28 +43,51 @@ parallel:
   data_parallel: fsdp2
 
 data:
-  path: null  # a JSON or JSONL file; null: generated demo rows
+  path: null  # a file, folder, glob, .bin/.idx prefix or hub id, or a list of them; null: generated demo rows
+  mixture: []  # in place of path: [{path: A, weight: 3}, {path: B, weight: 1}], each with any key down to image_path
+  subset: null  # a hub dataset's configuration
+  split: null  # of a hub dataset or a folder; null: train
+  revision: null  # of a hub dataset
+  streaming: false  # true: read the files front to back, with no index and no copy
+  encoding: null  # such as gbk; null: UTF-8, or what a byte order mark says
+  split_text_by: line  # what one document of a .txt file is: line, paragraph or file
   format: auto
+  columns: {}  # ours to yours, as in data.columns.instruction=question
+  filter: {}  # keep the rows whose column matches, as in data.filter.image='coco*'
+  split_turns: false  # true: a sample for each answer, with the earlier turns as its prompt
   image_root: null  # null: the data file's folder, the one above it, or the working folder
+  image_path: null  # rewrites a row's {path}, whose last part is {name}, as in 'train2017/{name}'
+  validation_path: null
+  validation_split: null  # of validation_path, or else of path
+  validation_share: null  # of the rows, held out
+  template: null  # qwen, qwen3, llama3, glm4, llama2, vicuna_v1, plain or a Jinja file; null: the model's own
+  enable_thinking: null  # false removes reasoning, true trains on an empty block too; null: as the rows have it
+  max_pixels: null  # of one image; null: the model's own limit
   max_length: 2048
+  long_rows: cut  # or drop
+  bad_rows: stop  # or skip
   shuffle: true
   packing: true
   workers: 2  # processes a rank that prepare batches ahead; 0: the rank does it
+  cache_dir: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/upslope  # where stages=[prepare] keeps tokens
 
 train:
   max_steps: null
   epochs: null  # null: as many as max_steps needs, or else one
   global_batch_size: 16  # samples a step
+  global_batch_tokens: null  # in place of global_batch_size: as many samples as fit into this many tokens
   micro_batch_size: 1
   precision: auto  # bf16 (with fp32 master weights) on accelerators, fp32 on a CPU
   recompute: auto  # none, vision or full; auto: vision where a tower trains
   max_grad_norm: 1.0  # null: no clipping
   deterministic: false
   log_steps: 1
+  validate_steps: 500  # and after the last step, where there is validation data
+  validation_batches: null  # global batches of each source; null: all
 
 seed: 42
 output_dir: outputs/${slurm_job_or:${now:%Y-%m-%d}/${now:%H-%M-%S}}
-stages: [train, export]
+stages: [train, export]  # of prepare, train, export
 dry_run: false
 rehearse: false
 

@@ -1,10 +1,21 @@
 """The type of every config key. The defaults stand in the YAML files."""
 
+import codecs
+import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from hydra.utils import instantiate
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 Count = Annotated[int, Field(ge=1)]
@@ -12,7 +23,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Location = Annotated[Path, Field(strict=False), AfterValidator(lambda path: path.expanduser().absolute())]
+Location = Annotated[Path, Field(strict=False), AfterValidator(lambda path: _located(path))]
 EnvironmentValue = Annotated[
     str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)
 ]
@@ -22,7 +33,61 @@ DeviceType = Literal["cpu", "cuda", "npu"]
 Part = Literal["vision", "projector", "language"]
 Precision = Literal["fp32", "bf16"]
 Recompute = Literal["none", "vision", "full"]
-DataFormat = Literal["auto", "alpaca", "sharegpt", "openai"]
+DataFormat = Literal[
+    "auto", "text", "alpaca", "sharegpt", "llava", "sharegpt4v", "openai", "moss", "prompt",
+    "GeneralPretrainHandler", "GeneralInstructionHandler", "MOSSInstructionHandler",
+    "AlpacaStyleInstructionHandler", "SharegptStyleInstructionHandler",
+]  # fmt: skip
+Column = Literal[
+    "text", "instruction", "input", "output", "system", "history", "messages", "conversations", "chat", "tools",
+    "image", "images", "prompt", "answer", "chosen", "rejected", "chosen_messages", "rejected_messages",
+    "role", "content",
+]  # fmt: skip
+TemplateName = Literal["qwen", "qwen3", "llama3", "glm4", "llama2", "vicuna_v1", "plain"]
+_DATASET_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|gz|parquet|arrow|feather|[ct]sv|txt|bin|idx)$", re.IGNORECASE)
+
+
+def _located(path: Path) -> Path:
+    """A path that was written on Windows has backslashes."""
+    return (path if path.exists() else Path(str(path).replace("\\", "/"))).expanduser().absolute()
+
+
+def _path_or_hub_id(value: object) -> Path | str:
+    if not isinstance(value, str | Path):
+        raise PydanticCustomError("path", "it must be a path, or a list of paths")
+    path = Path(value)
+    is_id = _DATASET_ID.fullmatch(str(value)) and not _FILE_ENDING.search(path.name) and not path.parent.is_dir()
+    return str(value) if is_id else _located(path)
+
+
+def _paths(value: object) -> object:
+    return [_path_or_hub_id(item) for item in value] if isinstance(value, list) and value else _path_or_hub_id(value)
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, UnicodeError):
+        raise PydanticCustomError("encoding", "Python knows no such encoding. Try gbk, big5 or cp1252") from None
+    return codecs.lookup(name).name
+
+
+def _name_or_file(value: str) -> str:
+    return value if value in get_args(TemplateName) else str(_located(Path(value)))
+
+
+def _pattern(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
+
+
+def _has_placeholder(value: str) -> str:
+    if "{name}" not in value and "{path}" not in value:
+        raise PydanticCustomError("path", "it must hold {name} or {path}")
+    return value
+
+
+DataPaths = Annotated[Any, PlainValidator(_paths)]  # a Path, a hub id, or a list of those
 
 
 def _as_list(value: object) -> object:
@@ -126,26 +191,85 @@ class Parallel(Section):
     data_parallel: Literal["fsdp2", "ddp"]
 
 
-class Data(Section):
-    path: Location | None
+class Reading(Section):
+    """The keys that each source of a mixture may have for itself."""
+
+    path: DataPaths | None
+    subset: str | None
+    split: str | None
+    revision: str | None
+    streaming: bool
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None
+    split_text_by: Literal["line", "paragraph", "file"]
     format: DataFormat
+    columns: dict[Column, str | None]
+    filter: dict[str, Annotated[str, BeforeValidator(_pattern)]]
+    split_turns: bool
     image_root: Location | None
+    image_path: Annotated[str, AfterValidator(_has_placeholder)] | None
+
+    @property
+    def paths(self) -> list[Path | str]:
+        return self.path if isinstance(self.path, list) else [self.path] if self.path else []
+
+    @property
+    def has_fixed_prompt(self) -> bool:
+        return self.format in ("GeneralInstructionHandler", "MOSSInstructionHandler")
+
+
+class Ingredient(Reading):
+    path: DataPaths
+    weight: Positive
+
+
+class Data(Reading):
+    mixture: list[Ingredient]
+    validation_path: DataPaths | None
+    validation_split: str | None
+    validation_share: Annotated[float, Field(gt=0, lt=1)] | None
+    template: Annotated[str, AfterValidator(_name_or_file)] | None
+    enable_thinking: bool | None
+    max_pixels: Count | None
     max_length: Annotated[int, Field(ge=2)]
+    long_rows: Literal["cut", "drop"]
+    bad_rows: Literal["stop", "skip"]
     shuffle: bool
     packing: bool
     workers: Annotated[int, Field(ge=0, le=128)]
+    cache_dir: Location
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hand_down(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(values.get("mixture"), list):
+            return values
+        shared = {key: values[key] for key in Reading.model_fields if key in values and key != "path"}
+        return values | {"mixture": [shared | own if isinstance(own, dict) else own for own in values["mixture"]]}
+
+    @property
+    def sources(self) -> list[Reading]:
+        return [*self.mixture] or [self]
+
+    @property
+    def validation(self) -> Reading | None:
+        if self.validation_path is None and self.validation_split is None:
+            return None
+        return self.model_copy(update={"path": self.validation_path or self.path, "split": self.validation_split})
 
 
 class Train(Section):
     max_steps: Count | None
     epochs: Count | None
     global_batch_size: Count
+    global_batch_tokens: Count | None
     micro_batch_size: Count
     precision: Literal["auto", Precision]
     recompute: Annotated[Literal["auto", Recompute], BeforeValidator(_switch_to_recompute)]
     max_grad_norm: Positive | None
     deterministic: bool
     log_steps: Count
+    validate_steps: Count
+    validation_batches: Count | None
 
 
 class _NeedsValues(Component):
@@ -214,7 +338,7 @@ class Settings(Section):
     scheduler: Scheduler
     seed: Annotated[int, Field(ge=0, lt=2**32)]
     output_dir: Location
-    stages: Annotated[list[Literal["train", "export"]], BeforeValidator(_as_list)]
+    stages: Annotated[list[Literal["prepare", "train", "export"]], BeforeValidator(_as_list)]
     dry_run: bool
     rehearse: bool
     _typed_keys: frozenset[str] = frozenset()

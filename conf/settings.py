@@ -1,5 +1,6 @@
 """The edge between Hydra's raw config and typed settings, in both directions."""
 
+import functools
 import os
 import re
 import sys
@@ -9,12 +10,12 @@ from pathlib import Path
 from typing import Any, get_args
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from conf.errors import UserError, invalid_choice, unknown_key
-from conf.schema import Section, Settings
+from conf.schema import Reading, Section, Settings
 
 CONFIG_DIR = Path(__file__).parent
 _SECRET = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
@@ -43,13 +44,40 @@ for _name, _resolver in _RESOLVERS.items():
 
 def read_settings(config: DictConfig, overrides: Iterable[str]) -> Settings:
     try:
-        settings = Settings.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+        settings = Settings.model_validate(
+            OmegaConf.to_container(_completed(config), resolve=True, throw_on_missing=True)
+        )
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from None
     except ValidationError as error:
         raise UserError("\n".join(_explain(problem) for problem in error.errors())) from None
     settings._typed_keys = frozenset(override.partition("=")[0].lstrip("+") for override in overrides)
     return settings
+
+
+def _completed(config: DictConfig) -> Any:
+    """The config.yaml of a run by an earlier release lacks the keys that came later."""
+    defaults, completed = _read_defaults(), config.copy()
+    with open_dict(completed):
+        for name in ("data", "train"):
+            if isinstance(section := completed.get(name), DictConfig):
+                section.update({key: value for key, value in defaults[name].items() if key not in section.keys()})  # noqa: SIM118 (`in` resolves)
+    return completed
+
+
+@functools.cache
+def _read_defaults() -> dict[str, Any]:
+    return dict(yaml.safe_load((CONFIG_DIR / "config.yaml").read_text()))
+
+
+def changed_from_default(name: str, section: Section, keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if getattr(section, key) != _read_defaults()[name][key]]
+
+
+def changed_keys(keys: Reading, without: Iterable[str]) -> dict[str, Any]:
+    """For a digest, which a key that a later release adds must not change."""
+    names = changed_from_default("data", keys, Reading.model_fields.keys() - without)
+    return keys.model_dump(mode="json", include=set(names))
 
 
 def read_option(group: str, option: str) -> dict[str, Any]:
@@ -97,6 +125,12 @@ def known_keys(section: type[Section] = Settings, prefix: str = "") -> list[str]
 
 def _explain(problem: Any) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str) and "[" not in part)
+    if problem["loc"][-1] == "[key]" and problem["type"] == "literal_error":
+        return str(
+            unknown_key(key, [f"{key.rpartition('.')[0]}.{name}" for name in _choices(problem["ctx"]["expected"])])
+        )
+    if problem["type"] == "missing" and key.startswith("data.mixture."):
+        return f"Each source of data.mixture needs a {problem['loc'][-1]}, as in [{{path:a.json,weight:3}}]."
     if problem["type"] == "extra_forbidden":
         return str(unknown_key(key, known_keys()))
     if problem["type"] == "literal_error":
@@ -109,4 +143,6 @@ def _explain(problem: Any) -> str:
 
 
 def _choices(expected: str) -> list[str]:
-    return [word for word in re.findall(r"\w+", expected.lower()) if word != "or"]
+    return [
+        word.lower() if word in ("True", "False") else word for word in re.findall(r"\w+", expected) if word != "or"
+    ]

@@ -25,6 +25,11 @@ class Batch(NamedTuple):
     image_places: Tensor  # indices, into the flattened tokens, of the image features
     pixels: dict[str, Tensor] | None  # the tower's inputs, which the model moves to the device itself
 
+    def pinned(self) -> "Batch":
+        """In memory that the device can copy from while the host goes on."""
+        pinned = Batch._make(item.pin_memory() if isinstance(item, Tensor) else item for item in self)
+        return pinned._replace(pixels=self.pixels and {name: item.pin_memory() for name, item in self.pixels.items()})
+
     def to(self, device: torch.device) -> "Batch":
         return Batch._make(item.to(device, non_blocking=True) if isinstance(item, Tensor) else item for item in self)
 

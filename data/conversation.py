@@ -1,13 +1,19 @@
 """The one form that every row takes, whatever form it had in the user's file."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 # A Unicode noncharacter, which the standard sets aside for a program's own use. Rows may not contain it.
 MARK = "\ufdd0"
 
-# A chat template's message: a role, and a content that is a string or, with images, a list of parts.
+# A chat template's message: a role, and a content that is a string or, with images, a list of parts. An assistant's
+# may also have "reasoning_content", "tool_calls", and a "weight" of 0, which keeps it out of the loss.
 Message = dict[str, Any]
+
+# What a task reads from a row.
+Kind = Literal["chat", "text", "pair", "prompt"]
 
 
 class RowError(Exception):
@@ -24,7 +30,30 @@ class Picture(NamedTuple):
         return self.source if self.source.startswith("data:") else self.source.rpartition("/")[2]
 
 
+class Passage(NamedTuple):
+    """Text that no chat template touches."""
+
+    text: str
+    trained_from: int = 0  # in characters
+    is_closed: bool = True  # by the end token
+
+
+class Tokens(NamedTuple):
+    """A picture is still one placeholder."""
+
+    ids: np.ndarray
+    labelled: np.ndarray
+    starts: tuple[int, ...] = ()  # of the later samples, in a row that was packed when it was written
+
+
 @dataclass(frozen=True)
 class Conversation:
+    """It has messages, or else a passage, or else tokens."""
+
     messages: list[Message]
     pictures: list[Picture]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    passage: Passage | None = None
+    tokens: Tokens | None = None
+    rejected: "Conversation | None" = None  # of a pair, whose chosen side this is
+    columns: dict[str, Any] = field(default_factory=dict)  # of a prompt: its "answer", and all else that a row has

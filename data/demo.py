@@ -2,11 +2,14 @@
 
 import base64
 import io
+import itertools
 import random
 from collections.abc import Iterator
 from typing import Any
 
 from PIL import Image, ImageDraw
+
+from data.conversation import Kind
 
 ROWS = 4000
 SIDE = 64
@@ -38,9 +41,12 @@ def example(number: int) -> tuple[Image.Image, str]:
     return image, f"A {colour} {shape}."
 
 
-def demo_rows(vision: bool) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Alpaca rows, as `read_rows` gives them. A text model is told in words what the picture holds."""
+def demo_rows(kind: Kind, vision: bool) -> Iterator[dict[str, Any]]:
+    """A text model is told in words what the picture holds."""
     for number in range(ROWS):
+        if kind == "text":
+            yield {"text": _story(random.Random(number))}
+            continue
         image, caption = example(number)
         row = {"instruction": QUESTION, "output": caption}
         if vision:
@@ -49,4 +55,13 @@ def demo_rows(vision: bool) -> Iterator[tuple[int, dict[str, Any]]]:
         else:
             _, colour, shape = caption.rstrip(".").split()
             row["input"] = f"{shape}, {colour}"
-        yield number + 1, row
+        yield row
+
+
+def _story(chance: random.Random) -> str:
+    """One shape, in colour after colour."""
+    shape, colours = chance.choice(_SHAPES), itertools.cycle(_COLOURS)
+    first = chance.randrange(len(_COLOURS))
+    return "".join(
+        f"A {colour} {shape}." for colour in itertools.islice(colours, first, first + chance.randint(20, 60))
+    )

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _QUARTER_TURNS = (5, 6, 7, 8)
 
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is lower, and is an error
+
 
 class ImageEncoder(Protocol):
     """A vision family's way from pictures to model inputs."""
@@ -37,14 +40,8 @@ class ImageEncoder(Protocol):
         """The vision tower's inputs. Given no images, the smallest input that the tower takes."""
 
 
-def find_image_root(data_file: Path, source: str) -> Path:
-    """The folder that a file's relative image paths start from, judged by one of them."""
-    candidates = (data_file.parent, data_file.parent.parent, Path.cwd())
-    return next((folder for folder in candidates if (folder / _as_path(source)).is_file()), data_file.parent)
-
-
 def is_relative_path(source: str) -> bool:
-    return not source.startswith("data:") and "://" not in source and not _as_path(source).is_absolute()
+    return not source.startswith("data:") and "://" not in source and not as_path(source).is_absolute()
 
 
 def measure_picture(source: str, root: Path) -> Picture:
@@ -52,7 +49,7 @@ def measure_picture(source: str, root: Path) -> Picture:
     if source.startswith(("http://", "https://")):
         raise RowError(f"image URLs are not fetched. Download {source[:200]} and give its path.")
     if not source.startswith("data:"):
-        source = str(root / _as_path(source))
+        source = str(root / as_path(source))
     with _open(source) as image:
         width, height = image.size[::-1] if _orientation(image) in _QUARTER_TURNS else image.size
         if width * height <= MAX_PIXELS and _lacks_end_marker(image):
@@ -66,12 +63,21 @@ def measure_picture(source: str, root: Path) -> Picture:
 
 
 def decode_picture(picture: Picture) -> Image.Image:
-    """The upright image. Colour conversion is left to the model's own processor."""
+    """The upright image, in RGB."""
     with _open(picture.source) as image:
         upright = image.copy() if _orientation(image) == 1 else ImageOps.exif_transpose(image)
     if upright.size != (picture.width, picture.height):
         raise RowError(f"{_name(picture.source)} has changed since the run started. Start the run again.")
-    return upright
+    return _in_rgb(upright)
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    """A plain conversion would show whatever lies under transparent pixels, and turn most 16-bit greys white."""
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 @contextmanager
@@ -99,7 +105,7 @@ def _orientation(image: Image.Image) -> int:
     return int(image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
-def _as_path(source: str) -> Path:
+def as_path(source: str) -> Path:
     path = Path(source.removeprefix("file://").replace("\\", "/"))
     return path.expanduser() if source.startswith("~/") else path
 

@@ -1,13 +1,23 @@
 """From a conversation to the tokens of one training sequence, within the length limit."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from data.chat import ChatTokenizer
-from data.conversation import Conversation, Picture, RowError
+from data.conversation import Conversation, Picture, RowError, Tokens
 from data.images import ImageEncoder
+
+
+class Span(NamedTuple):
+    """The tokens of one document that a window holds."""
+
+    row: Any
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -23,14 +33,15 @@ class Sample:
 class RowSize:
     """What all ranks know of a row. Its samples stay together in one micro-batch."""
 
-    row: int
+    row: Any  # a `Row`, or a window's spans
     lengths: tuple[int, ...]
     labels: int
     image_tokens: int
     uncut_tokens: int
+    problem: str | None = None  # of a bad row
 
     @classmethod
-    def of(cls, row: int, samples: Sequence[Sample]) -> "RowSize":
+    def of(cls, row: Any, samples: Sequence[Sample]) -> "RowSize":
         return cls(
             row,
             lengths=tuple(len(sample.ids) for sample in samples),
@@ -49,21 +60,47 @@ class SampleEncoder:
     chat: ChatTokenizer
     images: ImageEncoder | None
     max_length: int
+    drops_long_rows: bool = False
+
+    def tokenise(self, conversation: Conversation) -> Tokens:
+        if conversation.tokens is not None:
+            return conversation.tokens
+        if conversation.passage is not None:
+            return Tokens(*self.chat.encode_passage(conversation.passage))
+        return Tokens(*self.chat.encode(conversation.messages, conversation.tools))
+
+    def encode_whole(self, conversation: Conversation) -> Sample:
+        ids, labelled, _ = self.tokenise(conversation)
+        labelled = labelled & (np.arange(len(ids)) > 0)  # nothing predicts the first token
+        if not (self.images and (conversation.pictures or conversation.messages)):
+            return Sample(ids, labelled, [], np.zeros(len(ids), dtype=bool), len(ids))
+        ids, labelled, pictures = _expand_pictures(ids, labelled, conversation.pictures, self.images)
+        return Sample(ids, labelled, pictures, ids == self.images.image_token_id, len(ids))
 
     def encode(self, conversation: Conversation) -> Sample:
-        ids, labelled = self.chat.encode(conversation.messages)
-        labelled[:1] = False  # nothing predicts the first token
-        pictures: list[tuple[int, Picture]] = []
-        is_image = np.zeros(len(ids), dtype=bool)
-        if self.images:
-            ids, labelled, pictures = _expand_pictures(ids, labelled, conversation.pictures, self.images)
-            is_image = ids == self.images.image_token_id
-        length = len(ids)
-        if length > self.max_length:
-            # End on the last label that fits. No label lies inside a picture, so no picture is cut.
-            length = int(np.flatnonzero(labelled[: self.max_length]).max(initial=-1)) + 1
-        kept = [(start, picture) for start, picture in pictures if start < length]
-        return Sample(ids[:length], labelled[:length], kept, is_image[:length], len(ids))
+        whole = self.encode_whole(conversation)
+        if len(whole.ids) <= self.max_length:
+            return whole
+        # End on the last label that fits. No label lies inside a picture, so no picture is cut.
+        length = (
+            int(np.flatnonzero(whole.labelled[: 0 if self.drops_long_rows else self.max_length]).max(initial=-1)) + 1
+        )
+        kept = [(start, picture) for start, picture in whole.pictures if start < length]
+        return Sample(whole.ids[:length], whole.labelled[:length], kept, whole.is_image[:length], len(whole.ids))
+
+    def encode_apart(self, conversation: Conversation) -> list[Sample]:
+        """One sample, or those of a row that was packed when it was written."""
+        sample = self.encode(conversation)
+        starts = [
+            start for start in (conversation.tokens.starts if conversation.tokens else ()) if start < len(sample.ids)
+        ]
+        if not starts:
+            return [sample]
+        sample.labelled[starts] = False
+        return [
+            Sample(sample.ids[start:end], sample.labelled[start:end], [], sample.is_image[start:end], end - start)
+            for start, end in itertools.pairwise([0, *starts, sample.uncut_length])
+        ]
 
 
 def _expand_pictures(

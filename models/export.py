@@ -14,21 +14,12 @@ import torch
 from torch import Tensor
 
 from models.checkpoint_files import StoredWeights, expert_places, stock_shape
+from models.processing import copy_processing_files, write_json
 from models.saved_runs import Weight, unfinished
 from models.source import Source
 
 MAX_FILE_BYTES = 5 * 10**9
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
-_PROCESSING_FILES = (
-    "tokenizer*",
-    "vocab.*",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "*processor_config.json",
-    "generation_config.json",
-)
 
 
 @dataclass(frozen=True)
@@ -66,17 +57,12 @@ def describe_weights(model: Any, stored: StoredWeights | None) -> dict[str, Weig
 def write_model_files(source: Source, architecture: str, folder: Path) -> None:
     """All of an export but its weights."""
     folder.mkdir()
-    _write_json(folder / "config.json", {"architectures": [architecture]} | source.config)
+    write_json(folder / "config.json", {"architectures": [architecture]} | source.config)
     if source.folder:
         # Nothing more: a template of the model's own could outrank the one that was trained on.
         copy_processing_files(source.folder, folder, ("generation_config.json",))
     assert source.tokenizer_folder is not None
     copy_processing_files(source.tokenizer_folder, folder)
-
-
-def copy_processing_files(source: Path, destination: Path, patterns: tuple[str, ...] = _PROCESSING_FILES) -> None:
-    for path in (path for pattern in patterns for path in source.glob(pattern) if path.is_file()):
-        shutil.copyfile(path, destination / path.name)
 
 
 def export_model(
@@ -115,8 +101,8 @@ def export_model(
             weight_map = {tensor: name for name, file in zip(names, all_sizes, strict=True) for tensor in file}
             total = sum(sum(file.values()) for file in all_sizes)
             index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-            _write_json(partial / "model.safetensors.index.json", index)
-        _write_json(partial / "config.json", _with_dtype(json.loads((partial / "config.json").read_bytes()), dtype))
+            write_json(partial / "model.safetensors.index.json", index)
+        write_json(partial / "config.json", _with_dtype(json.loads((partial / "config.json").read_bytes()), dtype))
         earlier = folder.with_name(f".{folder.name}.earlier")
         shutil.rmtree(earlier, ignore_errors=True)
         if folder.exists():
@@ -177,7 +163,3 @@ def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
         }
 
     return update(config) | ({} if config.get("torch_dtype") else {"dtype": name})
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -1,22 +1,39 @@
-"""Loads a model's tokenizer, chat template and image processor."""
+"""Loads a model's tokenizer, chat template and image processor, and copies their files."""
 
+import hashlib
+import json
+import re
+import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from hydra.utils import get_class
 from transformers import AutoTokenizer, ProcessorMixin
 
 from conf.errors import UserError
+from conf.schema import Data, TemplateName
 from data.chat import ChatTokenizer
 from data.samples import SampleEncoder
+from data.template import read_template, turns
 from models.building import parse_config
 from models.families import family_of
 from models.vision.adapter import VisionAdapter
 
 _ADVICE = "Set model.tokenizer_path to a folder or hub id with this model's tokenizer and chat template."
+_CONTROL_TOKEN = re.compile(r"<\|\w+\|>|\[gMASK\]|<sop>")
+_FILES = (
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "*processor_config.json",
+    "generation_config.json",
+)
 
 
-def load_encoder(folder: Path, config: dict[str, Any], max_length: int) -> tuple[SampleEncoder, VisionAdapter | None]:
+def load_encoder(folder: Path, config: dict[str, Any], keys: Data) -> tuple[SampleEncoder, VisionAdapter | None]:
     parsed, tower = parse_config(config), family_of(config).tower
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -32,9 +49,56 @@ def load_encoder(folder: Path, config: dict[str, Any], max_length: int) -> tuple
         raise UserError(
             f"The tokenizer or image processor in {folder} cannot be loaded ({reason}). {_ADVICE}"
         ) from None
-    if not tokenizer.chat_template:
-        raise UserError(f"{folder} has no tokenizer with a chat template. {_ADVICE}")
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes one up where the files are missing
+        raise UserError(f"{folder} has no tokenizer. {_ADVICE}")
     vocabulary = parsed.get_text_config().vocab_size
     if len(tokenizer) > vocabulary:
         raise UserError(f"The tokenizer has {len(tokenizer):,} tokens, but the model only {vocabulary:,}. {_ADVICE}")
-    return SampleEncoder(ChatTokenizer(tokenizer), vision, max_length), vision
+    if vision and keys.max_pixels:
+        vision.limit_pixels(keys.max_pixels)
+    chat = ChatTokenizer(tokenizer, keys.enable_thinking)
+    if keys.template:
+        tokenizer.chat_template = read_template(keys.template)
+        written = _CONTROL_TOKEN.findall(chat.template.render(turns("a", "b", "c", "d")))
+        if missing := [token for token in written if token not in tokenizer.get_added_vocab()]:
+            raise UserError(
+                f"data.template={keys.template} writes {missing[0]}, which the model's tokenizer does not have. "
+                f"Choose one that suits it, of {', '.join(get_args(TemplateName))}."
+            )
+    return SampleEncoder(chat, vision, keys.max_length, keys.long_rows == "drop"), vision
+
+
+def digest_tokenizing(folder: Path, chat: ChatTokenizer) -> str:
+    """Of all that a row's tokens depend on, beside the row."""
+    digest = hashlib.sha256(json.dumps([chat.tokenizer.chat_template, chat.enable_thinking]).encode())
+    for path in _list_files(folder, _FILES):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def copy_processing_files(source: Path, destination: Path, patterns: tuple[str, ...] = _FILES) -> None:
+    for path in _list_files(source, patterns):
+        shutil.copyfile(path, destination / path.name)
+
+
+def write_template(chat: ChatTokenizer, config: dict[str, Any], folder: Path) -> None:
+    """Make the template in use the folder's only one, and let generation stop where its answers end."""
+    (folder / "chat_template.json").unlink(missing_ok=True)
+    (folder / "chat_template.jinja").write_text(chat.tokenizer.chat_template, encoding="utf-8")
+    for path in _list_files(folder, ("tokenizer_config.json", "*processor_config.json")):
+        if (content := json.loads(path.read_bytes())).pop("chat_template", None):
+            write_json(path, content)
+    path = folder / "generation_config.json"
+    generation = json.loads(path.read_bytes()) if path.exists() else {}
+    known = generation.get("eos_token_id", config.get("text_config", config).get("eos_token_id"))
+    closers = chat.tokenizer.convert_tokens_to_ids([text.strip() for text in (chat.closer, chat.call_closer) if text])
+    stops = [*(known if isinstance(known, list) else [known]), *closers]
+    write_json(path, generation | {"eos_token_id": [stop for stop in dict.fromkeys(stops) if stop is not None]})
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _list_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())

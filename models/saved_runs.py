@@ -14,8 +14,9 @@ from pydantic import BaseModel, ValidationError
 
 from conf.errors import UserError
 from conf.schema import Precision
+from data.order import Cursor, Place
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 MODEL_FILES = "model"  # config.json, the tokenizer and the processor, as an export has them
 _NAME = re.compile(r"step_(\d+)")
@@ -36,10 +37,18 @@ class Position(BaseModel):
 
     step: int = 0
     epoch: int = 0
-    offset: int = 0  # rows of the epoch that are consumed
+    offset: int = 0  # samples of the epoch that are consumed
+    places: tuple[Place, ...] = ()  # in each source; version 1 has none
     order_seed: int
     dropout_seed: int
     dropout_offset: int = 0  # added to a step's number, where dropout did not start with the run
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.epoch, self.offset, self.places)
+
+    def at(self, step: int, cursor: Cursor) -> "Position":
+        return self.model_copy(update={"step": step} | vars(cursor))
 
 
 class Manifest(BaseModel):

@@ -10,6 +10,7 @@ from conf.schema import Component, Settings
 from conf.settings import is_secret
 from models.source import find_source
 from ops.registry import check_choices
+from planning.data_checks import check_data
 from planning.layout import Shape, check_model_split, make_layout
 
 # How many leading arguments Upslope itself passes to each group's target.
@@ -19,10 +20,11 @@ _SUPPLIED_ARGUMENTS = {"cluster": 0, "task": 0, "optimizer": 1, "scheduler": 3}
 def check_settings(settings: Settings) -> None:
     check_choices(settings.ops_implementation)
     _check_stages(settings)
-    if "train" not in settings.stages:
+    if settings.stages == ["export"]:
         return
     _check_combinations(settings)
     source = find_source(settings.model, offline=True)
+    check_data(settings, has_tower=source.family.tower is not None)
     check_model_split(settings.parallel, Shape.of(source.config))
     make_layout(settings, accelerators=0)
     _check_parts(settings, has_tower=source.family.tower is not None)
@@ -66,8 +68,10 @@ def import_target(group: str, target: str) -> type:
 def _check_stages(settings: Settings) -> None:
     if settings.dry_run and settings.rehearse:
         raise UserError("dry_run=true runs nothing, and rehearse=true runs a few steps. Choose one.")
-    if settings.stages not in (["train"], ["export"], ["train", "export"]):
-        raise UserError("stages must be [train], [export] or [train,export].")
+    if not settings.stages or ",".join(settings.stages) not in "prepare,train,export":
+        raise UserError("stages must follow one another as in [prepare,train,export], with none left out between.")
+    if settings.stages == ["prepare"] and (settings.dry_run or settings.rehearse):
+        raise UserError("stages=[prepare] trains nothing. Remove dry_run and rehearse, or add train to stages.")
     if settings.stages == ["export"] and (settings.rehearse or settings.checkpoint is None or not settings.exports):
         raise UserError("stages=[export] reads a checkpoint. Remove rehearse, checkpoint=none and save_hf_weights.")
     keys = settings.checkpoint
@@ -88,14 +92,6 @@ def _check_combinations(settings: Settings) -> None:
         )
     if (settings.scheduler.warmup_ratio or 0) + (settings.scheduler.decay_ratio or 0) > 1:
         raise UserError("scheduler.warmup_ratio and scheduler.decay_ratio add up to more than 1. Lower one of them.")
-    data = settings.data
-    if data.path is None and (data.image_root or data.format != "auto"):
-        raise UserError("data.image_root and data.format describe your own file. Set data.path to it.")
-    if data.path and not data.path.is_file():
-        found = "is a folder" if data.path.is_dir() else "does not exist"
-        raise UserError(f"data.path: {data.path} {found}. Name a JSON or JSONL file.")
-    if data.image_root and not data.image_root.is_dir():
-        raise UserError(f"data.image_root: there is no folder {data.image_root}. Name the one that holds the images.")
 
 
 def _check_parts(settings: Settings, has_tower: bool) -> None:

@@ -68,11 +68,13 @@ class Flops:
         head = model.lm_head.weight
         return cls(per_token, 6 * query_width, 2 * (2 + head.requires_grad) * head.numel(), per_image_token)
 
-    def count(self, sizes: Iterable[RowSize]) -> float:
-        return sum(
+    def of_row(self, size: RowSize) -> float:
+        return (
             self.per_token * size.tokens
             + self.per_token_pair * sum(length**2 for length in size.lengths)
             + self.per_label * size.labels
             + self.per_image_token * size.image_tokens
-            for size in sizes
         )
+
+    def count(self, sizes: Iterable[RowSize]) -> float:
+        return sum(map(self.of_row, sizes))

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from conf.settings import changed_keys
 from models.checkpoint_files import StoredWeights
 from planning.plan import Plan
 from planning.resume import digest
@@ -11,12 +12,41 @@ from planning.resume import digest
 _SAMPLED_TENSORS = 64
 # Weights and config.json have entries of their own, and generation settings do not touch training.
 _NOT_OF_THE_TOKENIZER = ("config.json", "generation_config.json")
+_ROWS = "the data (data.path)"
+FILES = "the data's files, or the keys that read them (data.path)"
+_NOT_OF_THE_ROWS = {"path", "subset", "split", "revision", "image_root", "streaming"}
+_IN_VERSION_1 = {
+    "data.streaming": [False],
+    "the weights of data.mixture": [1.0],
+    "data.validation_share": None,
+    "data.enable_thinking": None,
+    "data.max_pixels": None,
+    "data.long_rows": "cut",
+    "train.global_batch_tokens": None,
+}
+
+
+def comparable(saved: dict[str, Any], identity: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Files may be rewritten in another form, where both runs have read all their rows and can compare those."""
+    if _ROWS in saved and _ROWS in identity:
+        return _IN_VERSION_1 | saved, {key: value for key, value in identity.items() if key != FILES}
+    return {FILES: ""} | _IN_VERSION_1 | saved, identity
 
 
 def identity_of(plan: Plan) -> dict[str, Any]:
-    settings = plan.settings
-    identity = {
-        "the data (data.path)": "#" + plan.store.digest,
+    settings, dataset = plan.settings, plan.data.train
+    files = [(source.fingerprint, changed_keys(source.parser.keys, _NOT_OF_THE_ROWS)) for source in dataset.sources]
+    identity: dict[str, Any] = {_ROWS: "#" + plan.data.survey.digest} if plan.data.survey.digest else {}
+    identity |= {
+        FILES: digest(json.dumps(files, sort_keys=True).encode()),
+        "the numbers of rows (data.path)": [source.rows for source in dataset.sources],
+        "data.streaming": [source.rows is None for source in dataset.sources],
+        "the weights of data.mixture": dataset.weights,
+        "data.validation_share": settings.data.validation_share,
+        "data.enable_thinking": settings.data.enable_thinking,
+        "data.max_pixels": settings.data.max_pixels,
+        "data.long_rows": settings.data.long_rows,
+        "train.global_batch_tokens": settings.train.global_batch_tokens,
         "data.max_length": settings.data.max_length,
         "data.shuffle": settings.data.shuffle,
         "train.global_batch_size": settings.train.global_batch_size,
@@ -37,7 +67,7 @@ def identity_of(plan: Plan) -> dict[str, Any]:
 def recipe_of(plan: Plan) -> dict[str, Any]:
     settings = plan.settings
     return {
-        "the number of steps": plan.steps,
+        "the number of steps": plan.data.steps,
         "optimizer": settings.optimizer.arguments,
         "scheduler": settings.scheduler.model_dump(by_alias=True, exclude_unset=True),
         "train.max_grad_norm": settings.train.max_grad_norm,

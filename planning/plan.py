@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from conf.schema import Recompute, Settings
-from data.store import RowStore
 from models.checkpoint_files import StoredWeights
 from models.saved_runs import Weight
 from models.source import Source
 from ops.registry import Kernels
 from ops.traits import Traits
 from planning.costs import Flops
+from planning.data_plan import DataPlan
 from planning.hardware import Placement
 from planning.operators import Choice
 from planning.resume import Start
 
+_NEXT_LINE = "\n" + " " * 14
 _MEMORY_COUNTS = "weights, gradients and optimizer state; activations come on top"
 
 
@@ -25,14 +26,12 @@ class Plan:
     placement: Placement
     source: Source
     weights: StoredWeights | None  # None: random, or not looked for
-    store: RowStore
+    data: DataPlan
     stage_layers: list[range]
     traits: Traits
     operators: dict[str, Choice]
     fp8_layers: list[str]
     recompute: Recompute
-    epochs: int | None
-    steps: int
     parameters: int
     trainable_parameters: int
     flops: Flops
@@ -43,6 +42,11 @@ class Plan:
     start: Start = field(default_factory=Start)
     identity: dict[str, Any] = field(default_factory=dict)
     recipe: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        assert self.data.steps is not None
+        return self.data.steps
 
     @property
     def kernels(self) -> Kernels:
@@ -78,8 +82,8 @@ class Plan:
             "ops": {key: kernel.name for key, kernel in self.kernels.items()},
             "pinned_ops": {key: op.pinned_because for key, op in self.operators.items() if op.pinned_because},
             "fp8_layers": len(self.fp8_layers),
-            "rows": self.store.rows,
-            "steps": self.steps,
+            "rows": self.data.train.rows,
+            "steps": self.data.steps,
             "memory_gib": max(self.stage_memory_gib),
             "memory_counts": _MEMORY_COUNTS,
             "fits": self.fits,
@@ -87,12 +91,10 @@ class Plan:
         }
 
     def describe(self) -> str:
-        settings, layout, store = self.settings, self.placement.layout, self.store
+        settings, layout = self.settings, self.placement.layout
         name = settings.model.path or settings.model.name
         start = "pretrained" if settings.model.pretrained else "random"
         revision = f" at {self.source.revision[:12]}" if self.source.revision else ""
-        images = f", {store.images:,} images" if store.images else ""
-        root = f" under {store.image_root}" if store.image_root else ""
         holder = "the host's" if self.placement.memory_is_shared else "a device's"
         capacity = f" of {holder} {self.placement.memory_gib:.0f} GiB" if self.placement.memory_gib else ""
         stages = " + ".join(str(len(layers)) for layers in self.stage_layers)
@@ -106,14 +108,24 @@ class Plan:
             "recompute": self.recompute,
             "layout": f"dp {layout.dp} ({layout.data_parallel}) x tp {layout.tp} x pp {layout.pp} ({stages} layers)",
             "memory": f"at least {self.needed_gib:.2f} GiB{capacity} ({_MEMORY_COUNTS})",
-            "data": f"{store.name}: {store.rows:,} rows{images}{root}",
-            "steps": f"{self.steps:,} of {settings.train.global_batch_size} rows, up to {settings.data.max_length:,} "
-            f"tokens each, {'packed' if settings.data.packing else 'padded'}, lr {settings.optimizer.lr:g}",
-            "operators": ("\n" + " " * 14).join(operators),
+            "data": _NEXT_LINE.join(self.data.describe()),
+            "steps": self._describe_steps(),
+            "operators": _NEXT_LINE.join(operators),
             "checkpoints": self._describe_checkpoints(),
             "output": str(settings.output_dir),
         }
         return "\n".join(["Plan", *(f"  {topic:<12}{text}" for topic, text in lines.items())])
+
+    def _describe_steps(self) -> str:
+        train, data = self.settings.train, self.settings.data
+        count = "an unknown number" if self.data.steps is None else f"{self.data.steps:,}"
+        size = (
+            f"{train.global_batch_tokens:,} tokens"
+            if train.global_batch_tokens
+            else f"{train.global_batch_size} samples"
+        )
+        packed, lr = "packed" if data.packing else "padded", self.settings.optimizer.lr
+        return f"{count} of {size}, up to {data.max_length:,} tokens a sample, {packed}, lr {lr:g}"
 
     def _describe_checkpoints(self) -> str:
         keys = self.settings.checkpoint

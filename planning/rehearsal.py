@@ -1,23 +1,27 @@
 """Plans a job's twin: the same task, layout and data, shrunk to fit CPU ranks."""
 
 import shutil
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from data.conversation import RowError
 from data.samples import SampleEncoder
-from data.store import RowStore
 from models.builtin_tokenizer import write_builtin_tokenizer
-from models.export import copy_processing_files
-from models.processing import load_encoder
+from models.processing import copy_processing_files, load_encoder
 from models.source import merge
 from models.twin import twin_config, write_twin
+from planning.data_plan import DataPlan
 from planning.hardware import place
 from planning.plan import Plan
 from planning.planner import make_plan
-from planning.trial import trial_rows
 
 _STEPS = 3
 _ROWS_A_STEP = 8
 _USUAL_LENGTH = 2048
+_WINDOW_LENGTH = 256  # in pretraining every token has logits
 _LEAST_ANSWER = 64
 _FRESH_START = {"output_dir": None, "resume": "auto", "load_optimizer": True, "load_rng": True}
 _BYTES_A_TOKEN = 4  # the stand-in tokenizer spells text out
@@ -27,12 +31,14 @@ def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
     settings, layout, config = real.settings, real.placement.layout, real.source.config
     folder = scratch / "twin"
     tokenizer = real.source.tokenizer_folder
-    limit = settings.data.max_length
+    limit, template = settings.data.max_length, settings.data.template
     if tokenizer is None:
-        tokenizer, limit = scratch / "stand_in", limit * _BYTES_A_TOKEN
+        tokenizer, limit, template = scratch / "stand_in", limit * _BYTES_A_TOKEN, None
         config = merge(config, write_builtin_tokenizer(tokenizer, config))
-    encoder, _ = load_encoder(tokenizer, config, limit)
-    max_length = min(limit, max(_USUAL_LENGTH, _longest_prompt(encoder, real.store) + _LEAST_ANSWER))
+    keys = settings.data.model_copy(update={"max_length": limit, "template": template})
+    encoder, _ = load_encoder(tokenizer, config, keys)
+    data = real.data.folded_to(len(encoder.chat.tokenizer))
+    max_length = min(limit, _choose_length(encoder, data, keys.long_rows == "drop"))
     write_twin(twin_config(config, len(encoder.chat.tokenizer)), settings.seed, folder)
     copy_processing_files(tokenizer, folder)
 
@@ -54,16 +60,18 @@ def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
         cluster={"nodes": 1},
         checkpoint=settings.checkpoint and _FRESH_START,
         parallel={"dp": min(layout.dp, 2), "tp": min(layout.tp, 2), "pp": min(layout.pp, 2)},
-        data={"max_length": max_length, "workers": min(settings.data.workers, 1)},
+        data={"max_length": max_length, "template": template, "workers": min(settings.data.workers, 1)},
         train={
-            "max_steps": min(real.steps, _STEPS),
+            "max_steps": min(real.data.steps or _STEPS, _STEPS),
+            "global_batch_tokens": settings.train.global_batch_tokens and max_length,
+            "validation_batches": 1,
             "global_batch_size": _ROWS_A_STEP,
             "micro_batch_size": min(settings.train.micro_batch_size, 2),
             "precision": "fp32",
         },
         output_dir=output_dir,
     )
-    return make_plan(twin, place(twin), scratch, real.store)
+    return make_plan(twin, place(twin), scratch, replace(data, warnings=[]))
 
 
 def _cpu_operators(real: Plan) -> dict[str, str]:
@@ -72,13 +80,17 @@ def _cpu_operators(real: Plan) -> dict[str, str]:
     return {key: kernel.name if is_own or kernel.name == "eager" else "auto" for key, kernel in real.kernels.items()}
 
 
-def _longest_prompt(encoder: SampleEncoder, store: RowStore) -> int:
+def _choose_length(encoder: SampleEncoder, data: DataPlan, drops_long_rows: bool) -> int:
     """A shorter limit would drop rows that the real run keeps, perhaps all those with images."""
-    longest = 0
-    for row in trial_rows(store):
-        with store.blame(row):
-            labelled = encoder.encode(store[row]).labelled
-        longest = max(longest, int(labelled.argmax()) if len(labelled) else 0)
+    if data.train.sources[0].parser.kind == "text":
+        return _WINDOW_LENGTH
+    longest = _USUAL_LENGTH
+    for row in data.survey.trial_rows:
+        with suppress(RowError):
+            labelled = encoder.encode(data.train.read(row)).labelled
+            longest = max(
+                longest, len(labelled) if drops_long_rows else int(np.append(labelled, True).argmax()) + _LEAST_ANSWER
+            )
     return longest
 
 

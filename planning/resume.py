@@ -89,13 +89,15 @@ def find_for_export(settings: Settings, warn: Callable[[str], None]) -> Saved:
 
 
 def check_start(
-    start: Start, settings: Settings, identity: dict[str, Any], recipe: dict[str, Any], weights: dict[str, Weight]
+    start: Start,
+    settings: Settings,
+    identities: tuple[dict[str, Any], dict[str, Any]],
+    recipe: dict[str, Any],
+    weights: dict[str, Weight],
 ) -> list[str]:
     """Refuse what would silently make another run of this one, and return warnings of the other changes."""
-    if not start.candidates:
-        return []
     folder, manifest = start.candidates[0].folder, start.candidates[0].manifest
-    if start.load_optimizer and (changes := _changes(manifest.identity, identity)):
+    if start.load_optimizer and (changes := _changes(*identities)):
         raise UserError(
             f"{folder} belongs to another job: {'; '.join(changes)}. Undo that to resume. "
             f"{_WEIGHTS_ONLY} checkpoint.resume={folder}."
@@ -110,7 +112,7 @@ def check_start(
             raise UserError(
                 f"{folder} has no weight {name} of shape {list(weight.shape)}. Name the model that it is of."
             )
-    if not start.load_optimizer:
+    if not start.load_optimizer or recipe["the number of steps"] is None:
         return []
     if manifest.position.step > recipe["the number of steps"]:
         raise UserError(

@@ -1,44 +1,69 @@
 """Encodes a selection of the rows before launch, to learn what the template and the length limit will do to them."""
 
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterator
+from contextlib import suppress
 
 from conf.errors import UserError
+from data.chat import ChatTokenizer
+from data.conversation import Conversation, RowError
+from data.dataset import Dataset, Row
+from data.loader import Loader
+from data.records import Record
 from data.samples import RowSize, SampleEncoder
-from data.store import RowStore
-
-_TRIAL_ROWS = 200
-
-
-def trial_rows(store: RowStore) -> list[int]:
-    """Rows from all over the file, and one of each order of roles."""
-    spread = np.linspace(0, store.rows - 1, min(store.rows, _TRIAL_ROWS)).round().astype(int).tolist()
-    return sorted({*spread, *store.shapes.values()})
+from data.sources.prepared import Prepared
+from data.template import uses_tools
 
 
-def try_rows(task: Any, encoder: SampleEncoder, store: RowStore) -> list[str]:
-    """The warnings."""
-    sizes, shortened, warnings = [], [], []
-    for row in trial_rows(store):
-        with store.blame(row):
-            sizes.append(RowSize.of(row, task.samples(store[row], encoder)))
-            if encoder.chat.shortens_an_answer(store[row].messages):
-                shortened.append(row)
-    dropped = sum(not size.labels for size in sizes)
+def try_rows(loader: Loader, encoder: SampleEncoder, rows: list[Row]) -> tuple[list[RowSize], list[str]]:
+    """The rows' sizes, and the warnings."""
+    sizes, name = [loader.measure(row) for row in rows], loader.dataset.name
+    bad = [size for size in sizes if size.problem]
+    if bad and (len(bad) == len(sizes) or not loader.skips_bad_rows):
+        raise loader.error(bad[0].row, bad[0].problem)
+    dropped = sum(not size.labels and not size.problem for size in sizes)
     cut = sum(bool(size.labels) and size.tokens < size.uncut_tokens for size in sizes)
-    limit = f"data.max_length={encoder.max_length}"
-    longest = f"The longest has {max(size.uncut_tokens for size in sizes):,} tokens."
-    if dropped == len(sizes):
+    limit, most = f"data.max_length={encoder.max_length}", max(size.uncut_tokens for size in sizes)
+    longest = f"The longest has {most:,} tokens."
+    if not any(size.labels for size in sizes):
+        if most <= encoder.max_length:
+            raise UserError(f"{name}: none of {len(sizes)} rows tried has a token to train on. Check their content.")
         raise UserError(
-            f"{store.name}: {limit} leaves no answer in any of {dropped} rows tried. {longest} Raise data.max_length."
+            f"{name}: {limit} leaves no answer in any of {dropped} rows tried. {longest} Raise data.max_length."
         )
-    if cut or dropped:
-        warnings.append(f"Of {len(sizes)} rows tried, {limit} cuts {cut} and drops {dropped}. {longest}")
-    if shortened:
-        warnings.append(
-            f"In {len(shortened)} of {len(sizes)} rows tried, first in row {shortened[0] + 1}, the chat template "
-            "leaves out part of an answer, such as its reasoning. That part is not trained on. To keep it, set "
-            "model.tokenizer_path to a tokenizer with another template."
+    warnings = [f"Of {len(sizes)} rows tried, {limit} cuts {cut} and drops {dropped}. {longest}"]
+    is_harmless = not (cut or dropped) or loader.windows is not None
+    return sizes, [] if is_harmless else warnings
+
+
+def template_warnings(chat: ChatTokenizer, dataset: Dataset, rows: list[Row]) -> list[str]:
+    chats = list(_chats(dataset, rows))
+    found: dict[str, list[Record]] = {}
+    for record, conversation in chats:
+        with suppress(RowError):
+            for what in _changes(chat, conversation):
+                found.setdefault(what, []).append(record)
+    return [
+        f"In {len(rows)} of {len(chats)} rows tried, first in row {rows[0].row}, {what}" for what, rows in found.items()
+    ]
+
+
+def _chats(dataset: Dataset, rows: list[Row]) -> Iterator[tuple[Record, Conversation]]:
+    for number, source in enumerate(dataset.sources):
+        records = [dataset.record(row) for row in rows if row.source == number]
+        for record in source.first_originals() if isinstance(source, Prepared) else records:
+            with suppress(RowError):
+                if record.content and (conversation := source.parser.parse(record).conversation).messages:
+                    yield record, conversation
+
+
+def _changes(chat: ChatTokenizer, conversation: Conversation) -> Iterator[str]:
+    messages, tools = conversation.messages, conversation.tools
+    if chat.shortens_an_answer(messages, tools):
+        yield (
+            "the chat template leaves out part of an answer, such as the reasoning of an earlier turn. That part is "
+            "not trained on. data.split_turns=true trains on each turn as the last."
         )
-    return warnings
+    if uses_tools(messages, tools) and chat.call_closer is None:
+        yield "there are tools, which the chat template has no place for. They are written into the turns as text."
+    if messages[0]["role"] == "system" and not chat.template.has_system:
+        yield "there is a system prompt, which the chat template has no place for. It opens the first question."

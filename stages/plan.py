@@ -34,7 +34,6 @@ def frozen_settings(plan: Plan) -> Settings:
         model["tokenizer_path"] = str(source.tokenizer_folder)
     return settings.changed(
         model=model,
-        data={"image_root": plan.store.image_root},
         hardware={"device": plan.placement.device, "env": plan.placement.environment},
         stages=["train", "export"] if settings.exports else ["train"],
     )

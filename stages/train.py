@@ -11,7 +11,6 @@ from torch import nn
 from conf.errors import Stopped
 from conf.layout import Rank
 from data.feed import Feed, Reader
-from data.order import Order
 from data.packing import Packer
 from data.samples import SampleEncoder
 from models.building import build_skeleton
@@ -26,6 +25,7 @@ from ops.fp8 import DelayedScaling
 from ops.self_check import check_kernels
 from parallel.mesh import Mesh
 from parallel.sharded_files import ShardFiles
+from planning.data_plan import make_loader, make_schedule
 from planning.plan import Plan
 from stages.export import export
 from stages.logs import log_to
@@ -40,6 +40,7 @@ from training.progress import Progress
 from training.saving import Saver
 from training.state import load_optimizer, load_weights
 from training.tasks import Task
+from training.validation import Validation
 
 log = logging.getLogger("upslope")
 
@@ -92,7 +93,7 @@ def run_stages(
 def build_trainer(plan: Plan, mesh: Mesh) -> Trainer:
     settings = plan.settings
     assert plan.source.tokenizer_folder is not None
-    encoder, vision = load_encoder(plan.source.tokenizer_folder, plan.source.config, settings.data.max_length)
+    encoder, vision = load_encoder(plan.source.tokenizer_folder, plan.source.config, settings.data)
     _check_kernels(plan, mesh)
     saved = open_start(plan, mesh)
     position = plan.start.position(saved, settings.seed)
@@ -170,13 +171,15 @@ def _build_stage(plan: Plan, mesh: Mesh, vision: VisionAdapter | None, files: Sh
 
 
 def _build_feed(plan: Plan, mesh: Mesh, task: Task, encoder: SampleEncoder, order_seed: int) -> Feed:
-    data, train, layout = plan.settings.data, plan.settings.train, mesh.layout
+    settings, layout = plan.settings, mesh.layout
+    data = settings.data
     return Feed(
-        store=plan.store,
-        encode=lambda conversation: task.samples(conversation, encoder),
+        loader=make_loader(settings, task, plan.data.train, encoder),
         images=encoder.images,
-        order=Order(plan.store.rows, train.global_batch_size, plan.epochs, order_seed if data.shuffle else None),
-        packer=Packer(layout.dp, layout.pp, train.micro_batch_size, data.max_length, data.packing),
+        schedule=make_schedule(settings, task, plan.data.train, order_seed),
+        packer=Packer(
+            layout.dp, layout.pp, settings.train.micro_batch_size, data.max_length, data.packing, plan.flops.of_row
+        ),
         reader=Reader(
             rank=dist.get_rank(),
             world_size=layout.world_size,
@@ -186,6 +189,7 @@ def _build_feed(plan: Plan, mesh: Mesh, task: Task, encoder: SampleEncoder, orde
         ),
         exchange=mesh.exchange,
         workers=data.workers,
+        rows_at_once=max(plan.data.rows_a_step, layout.world_size),
     )
 
 
@@ -197,5 +201,7 @@ def _reporters(plan: Plan, trainer: Trainer) -> list[Callback]:
     metrics = Metrics(
         settings.output_dir / "metrics.jsonl", progress, mesh, lambda step: plan.flops.count(step.sizes), peak_tflops
     )
-    cut_rows = CutRows(settings.output_dir / "cut_rows.jsonl", plan.store, settings.data.max_length)
-    return [metrics, cut_rows] if leads else [metrics]
+    cut_rows = CutRows(settings.output_dir / "cut_rows.jsonl", trainer.feed) if leads else None
+    feeds = [trainer.feed.once_through(dataset) for dataset in plan.data.validation]
+    validation = Validation(trainer, feeds, settings.train, cut_rows.record if cut_rows else None) if feeds else None
+    return [callback for callback in (validation, metrics, cut_rows) if callback]

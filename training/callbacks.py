@@ -11,7 +11,7 @@ class Result:
     loss: float
     grad_norm: float  # before clipping
     lr: float
-    parts: dict[str, float]  # of the loss, beside the task's
+    parts: dict[str, float]  # more figures for the step's metrics. A callback may add its own
 
 
 class Callback:

@@ -53,6 +53,14 @@ class Engine:
         return {"loss": loss} | parts, math.sqrt(squared_norm)
 
     @torch.no_grad()
+    def summed_loss(self, task: Task, step: Step) -> float:
+        """The task's loss over a whole step, on every rank, before it is divided. Forward only, and no dropout."""
+        total = torch.zeros((), device=self.stage.mesh.device)
+        self._forward(step.batches, lambda predictions, batch: total.add_(task.loss(predictions, batch)).clone())
+        dist.all_reduce(total.mul_(self.stage.mesh.tp_rank == 0))
+        return total.item()
+
+    @torch.no_grad()
     def log_probs(self, batches: Sequence[Batch]) -> list[Tensor]:
         """A forward-only pass without dropout. The last stage gets each micro-batch's labels' log-probabilities."""
         results = []
@@ -61,9 +69,7 @@ class Engine:
             results.append(predictions.log_probs())
             return results[-1].sum()
 
-        self.stage.eval()
-        self._run(batches, score, number=0, tokens=None)
-        self.stage.train()
+        self._forward(batches, score)
         return results
 
     @torch.no_grad()
@@ -71,6 +77,11 @@ class Engine:
         torch._foreach_mul_(
             [local(p.grad) for p in self.stage.parameters() if p.grad is not None] or [Tensor()], factor
         )
+
+    def _forward(self, batches: Sequence[Batch], score: Score) -> None:
+        self.stage.eval()
+        self._run(batches, score, number=0, tokens=None)
+        self.stage.train()
 
     def _run(self, batches: Sequence[Batch], score: Score, number: int, tokens: int | None) -> None:
         stage, mesh = self.stage, self.stage.mesh

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import torch
 
 from conf.errors import RunError
 from data.feed import Feed, Step
-from data.order import Cursor
 from models.saved_runs import Position
 from training.callbacks import Callback, Result
 from training.engine import Engine
@@ -28,15 +27,14 @@ class Trainer:
 
     def train(self, callbacks: Sequence[Callback], should_stop: Callable[[], bool]) -> bool:
         """Return whether the run is complete. `should_stop` must give all ranks the same answer."""
-        start = Cursor(self.position.epoch, self.position.offset)
         try:
-            for step in self.task.steps(self.feed, start) if self.position.step < self.steps else ():
+            for step in self.task.steps(self.feed, self.position.cursor) if self.position.step < self.steps else ():
                 for callback in callbacks:
                     callback.on_rows(step)
                 number = self.position.step + bool(step.batches)
                 if step.batches:
                     self._step(step, number, callbacks)
-                self.position = self.position.model_copy(update={"step": number} | asdict(step.window.after))
+                self.position = self.position.at(number, step.window.after)
                 for callback in callbacks:
                     callback.on_position(step)
                 if number == self.steps:

@@ -23,7 +23,7 @@ class Metrics(Callback):
     def on_update(self, step: Step, result: Result) -> None:
         memory = max(self.mesh.exchange(peak_memory_mib(self.mesh.device)))
         now = time.perf_counter()
-        seconds, self.started = now - self.started, now
+        seconds, self.started = now - self.started - result.parts.get("validation_s", 0), now
         if self.progress is None:
             return
         row = {

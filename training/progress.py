@@ -27,9 +27,10 @@ class Progress:
     def show(self, row: Mapping[str, float]) -> None:
         brief = f"loss {row['loss']:.4f}  {row['tokens_per_s']:,.0f} tokens/s  MFU {row['mfu']:.0%}"
         self.bar.update(self.task, completed=row["step"], description=brief)
-        if row["step"] % self.log_steps == 0 or row["step"] in (1, self.steps):
+        if row["step"] % self.log_steps == 0 or row["step"] in (1, self.steps) or "validation_loss" in row:
             line = f"step {row['step']}/{self.steps}  {brief}  grad norm {row['grad_norm']:.3g}  lr {row['lr']:.3g}"
-            log.info(line, extra={"file_only": not self.bar.disable})
+            line += f"  validation loss {row['validation_loss']:.4f}" if "validation_loss" in row else ""
+            log.info(line, extra={"file_only": not self.bar.disable and "validation_loss" not in row})
 
     def close(self) -> None:
         if not self.bar.disable:

@@ -82,7 +82,7 @@ class StockCheck(Callback):
         """The loss, and the cross-entropy in it."""
         self.stock.zero_grad()
         total = total_cross_entropy = 0.0
-        for sample in (sample for size in step.sizes for sample in self.trainer.feed.samples(size.row)):
+        for sample in (sample for size in step.sizes for sample in self.trainer.feed.loader.samples(size.row)):
             ids, labels = torch.from_numpy(sample.ids)[None], torch.from_numpy(sample.labelled).nonzero()[:, 0]
             images = [decode_picture(picture) for _, picture in sample.pictures]
             inputs = self.stage.vision.stock_inputs(images, ids) if self.stage.vision and images else {}

@@ -1,10 +1,12 @@
 """What a run learns from its rows."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
+from conf.errors import UserError
 from data.batch import Batch
 from data.conversation import Conversation
 from data.feed import Feed, Step
@@ -14,6 +16,8 @@ from ops.predictions import Predictions
 
 
 class Task(Protocol):
+    """It may also have `reads`, a `data.conversation.Kind`. Without one, it reads chats."""
+
     def samples(self, conversation: Conversation, encoder: SampleEncoder) -> list[Sample]:
         """A row's sequences. Packing keeps them together, in this order."""
 
@@ -29,7 +33,7 @@ class Task(Protocol):
 
 class SupervisedFineTuning:
     def samples(self, conversation: Conversation, encoder: SampleEncoder) -> list[Sample]:
-        return [encoder.encode(conversation)]
+        return encoder.encode_apart(conversation)
 
     def steps(self, feed: Feed, start: Cursor) -> Iterator[Step]:
         return feed.steps(start)
@@ -39,3 +43,18 @@ class SupervisedFineTuning:
 
     def loss(self, predictions: Predictions, batch: Batch) -> Tensor:
         return predictions.cross_entropy()
+
+
+@dataclass(frozen=True)
+class Pretraining(SupervisedFineTuning):
+    """The same loss, on every token. The feed joins the documents, and cuts them into sequences."""
+
+    attend_across_documents: bool
+    reads = "text"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.attend_across_documents, bool):
+            raise UserError("task.attend_across_documents must be true or false.")
+
+    def samples(self, conversation: Conversation, encoder: SampleEncoder) -> list[Sample]:
+        return [encoder.encode_whole(conversation)]

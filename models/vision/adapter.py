@@ -20,6 +20,10 @@ class VisionAdapter(ABC):
     def __init__(self, config: Any, tokenizer: Any, folder: Path) -> None: ...
 
     @abstractmethod
+    def limit_pixels(self, most: int) -> None:
+        """From here on, no picture is sized to more."""
+
+    @abstractmethod
     def tokens(self, picture: Picture) -> list[int]: ...
 
     @abstractmethod

@@ -1,6 +1,8 @@
 """Idefics3 and SmolVLM: a picture becomes square tiles and one overview, each a fixed number of tokens."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,13 @@ class Idefics3Vision(VisionAdapter):
                 f"The image processor in {folder} must resize, and cut tiles of {self.side} pixels for this model. "
                 "Set model.tokenizer_path to this model's own files."
             )
+
+    def limit_pixels(self, most: int) -> None:
+        """The processor stretches every picture's longer side to whole tiles."""
+        if most < self.side**2:
+            raise UserError(f"data.max_pixels={most} is less than one tile's {self.side**2:,}. Raise it.")
+        longest = min(math.isqrt(most) // self.side * self.side, self.images.size.longest_edge)
+        self.images.size = replace(self.images.size, longest_edge=longest)
 
     def tokens(self, picture: Picture) -> list[int]:
         _, rows, columns = self.images.get_number_of_image_patches(picture.height, picture.width)

@@ -1,6 +1,7 @@
 """Qwen3-VL and Qwen3.5: any resolution, and three-axis rotary positions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,12 @@ class QwenVision(VisionAdapter):
                 f"The image processor in {folder} must resize, and cut the patches that the model's vision_config "
                 "names. Set model.tokenizer_path to this model's own files."
             )
+
+    def limit_pixels(self, most: int) -> None:
+        if most < self.token_side**2:
+            raise UserError(f"data.max_pixels={most} is less than one token's {self.token_side**2:,}. Raise it.")
+        size = self.processor.size
+        self.processor.size = replace(size, shortest_edge=min(size.shortest_edge, most // 4), longest_edge=most)
 
     def tokens(self, picture: Picture) -> list[int]:
         rows, columns = self._grid(picture)

@@ -20,9 +20,6 @@ _LIBRARY = torch.library.Library("npu", "IMPL")
 # These would ask the missing device.
 checkpoint.DefaultDeviceType.set_device_type("cpu")
 torch_npu._C._npu_get_soc_version = lambda: 220
-# torch_npu's DataLoader calls these around the start of its workers.
-torch_npu.npu.synchronize = torch_npu._C._npu_set_thread_affinity = lambda *_: None
-torch_npu._C._npu_reset_thread_affinity = lambda: None
 
 
 def stand_in(derivative=False):

@@ -53,6 +53,15 @@ def quick(tmp_path):
         ("data.path=my file.json", '"file.json" is not a key=value pair'),
         ("model=Qwen/Qwen3-8B", "Did you mean model.path=Qwen/Qwen3-8B?"),
         ("data=rows.json", "Did you mean data.path=rows.json?"),
+        ("data.path=[/no/a.json,/no/b.json]", "/no/a.json does not exist"),
+        ("data.mixture=[{path:/no/a.json}]", "needs a weight"),
+        ("data.columns.instuction=q", "Did you mean data.columns.instruction?"),
+        ("data.format=MossInstructionHandler", "Did you mean data.format=MOSSInstructionHandler?"),
+        ("data.template=lama3", "Did you mean data.template=llama3?"),
+        ("data.streaming=true", "describes your own file"),
+        ("train.validate_steps=5", "needs data to validate on"),
+        ("train.global_batch_tokens=9999 train.global_batch_size=4", "both size a step"),
+        ("stages=[prepare,export]", "with none left out"),
         ("model=null", "model=null is not valid"),
         ("model.architecture.hidden_size=8", "change it with model.config.KEY"),
         ("scheduler.warmup_ratio=null", "scheduler.warmup_ratio=null is not valid: it needs a value"),
@@ -120,3 +129,12 @@ def test_a_secret_reaches_the_ranks_but_not_the_config_file(tmp_path, monkeypatc
     write_settings(settings, tmp_path / "config.yaml")
     written = yaml.safe_load((tmp_path / "config.yaml").read_text())
     assert written["hardware"]["env"] == {"MY_TOKEN": "${oc.env:MY_TOKEN}", "VISIBLE": "0,1"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_experiment_that_was_saved_on_windows(quick, tmp_path, encoding):
+    (tmp_path / "mine" / "experiment").mkdir(parents=True)
+    lines = ["# @package _global_", "defaults:", "  - override /parallel: tp2", "data:", "  path: 数据\\a.json", ""]
+    (tmp_path / "mine" / "experiment" / "win.yaml").write_bytes("\r\n".join(lines).encode(encoding))
+    result = quick("--config-dir", str(tmp_path / "mine"), "experiment=win")
+    assert "/数据/a.json does not exist" in result.stderr

@@ -100,6 +100,8 @@ def test_reasoning_that_the_template_leaves_out_is_noticed(chat):
 def test_tokens_do_not_depend_on_the_day(chat):
     dated = chat("llama3_2")
     assert "Today Date: 26 Jul 2024" in dated.tokenizer.decode(dated.encode(messages(CHAT))[0])
+    dated = chat("{{ strftime_now('%Y-%m-%d') }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}")
+    assert dated.tokenizer.decode(dated.encode(messages(CHAT))[0]).startswith("2024-07-26Hi")
 
 
 def test_a_space_that_the_model_must_generate_is_trained_on(chat):

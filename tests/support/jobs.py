@@ -8,10 +8,8 @@ import tempfile
 from pathlib import Path
 
 import torch
-from hydra import compose, initialize_config_dir
 
-from conf.command_line import prepare_arguments
-from conf.settings import CONFIG_DIR, read_settings
+from benchmarks.settings import compose_settings
 from launchers.local import LocalLauncher
 from parallel.shards import gather
 from planning.checks import check_settings
@@ -40,11 +38,6 @@ def command(*arguments, cwd, env=None, **options):
 
 def offline_environment(folder):
     return os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "empty_cache")}
-
-
-def compose_settings(*overrides):
-    with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-        return read_settings(compose("config", prepare_arguments(list(overrides))), overrides)
 
 
 def plan_for(folder, *overrides):

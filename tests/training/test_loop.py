@@ -24,7 +24,7 @@ def test_cut_and_dropped_rows_are_named_once_and_make_no_empty_step(plan, tmp_pa
     assert [(row["row"], row["action"]) for row in rows] == [(8, "cut")] + [
         (n, "dropped") for n in (13, 14, 16, 17, 18)
     ]
-    assert "cut 1 and left 5 with no answer" in (tmp_path / "train.log").read_text()
+    assert "1 row(s) were cut to data.max_length=112, 5 dropped" in (tmp_path / "train.log").read_text()
     assert [row["step"] for row in read_metrics(tmp_path)] == list(range(1, 17))
 
 

@@ -1,22 +1,18 @@
-"""Users' files, from bytes to conversations."""
+"""Users' rows, from bytes to conversations."""
 
 import base64
 import json
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from conf.errors import UserError
-from data import rows as rows_module
 from data.images import decode_picture
-from data.rows import read_rows
-from data.store import store_rows
-from tests.support.jobs import compose_settings
+from data.records import MAX_ROW_CHARACTERS
+from tests.support.data import open_dataset, read_all
 
-SETTINGS = compose_settings().data
 GOOD = {"instruction": "问", "output": "答"}
 IMAGE, QUESTION = {"type": "image"}, {"type": "text", "text": "Q"}
 
@@ -33,9 +29,7 @@ def load(tmp_path):
     def load(content, vision=True, **settings):
         path = tmp_path / "set" / "rows.json"
         path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-        data = SETTINGS.model_copy(update={"path": path} | settings)
-        store = store_rows(read_rows(path), data, vision, tmp_path / "store")
-        return [store[row] for row in range(store.rows)]
+        return read_all(open_dataset(path, tmp_path, vision=vision, **settings))
 
     return load
 
@@ -45,21 +39,6 @@ def load(tmp_path):
 def test_containers_and_encodings(load, form, encoding):
     rows = load(form.format(json.dumps(GOOD, ensure_ascii=False)).encode(encoding))
     assert [row.messages for row in rows] == [turns(("user", "问"), ("assistant", "答"))] * 2
-
-
-_VALUES = st.recursive(st.text() | st.booleans() | st.none(), lambda inner: st.lists(inner, max_size=3), max_leaves=5)
-
-
-@given(
-    st.lists(st.dictionaries(st.text(), _VALUES, max_size=3), max_size=5), st.integers(1, 9), st.sampled_from([None, 1])
-)
-def test_rows_survive_any_read_boundary(tmp_path_factory, rows, read_size, indent):
-    path = tmp_path_factory.getbasetemp() / "boundary.json"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows_module, "_READ_CHARACTERS", read_size)
-        for text in (json.dumps(rows, indent=indent), "\n".join(json.dumps(row, indent=indent) for row in rows)):
-            path.write_text(text)
-            assert [row for _, row in read_rows(path)] == rows
 
 
 EXPECTED = turns(("system", "S"), ("user", "Q1"), ("assistant", "A1"), ("user", "Q2\nI"), ("assistant", "1.50"))
@@ -121,17 +100,23 @@ def test_a_photo_is_measured_and_decoded_upright(load, tmp_path):
         ('{"instruction": "Q", "output": "A"', "not valid JSON"),
         pytest.param('{"a": ' + "[" * 100_000, "nested too deeply", id="deep"),
         ('"text"', "must be a JSON object"),
-        ({"text": "plain"}, "needs a conversation"),
+        ({"text": "plain"}, "needs a conversation.*task=pretrain"),
+        ({"q": "Q", "a": "A"}, "data.columns.instruction=NAME"),
+        ({"problem": "Q", "solution": "S", "answer": "A"}, "both solution and answer"),
+        ({"instruction": "Q", "chosen": "A", "rejected": "B"}, "preference pair"),
+        ({"conversations": turns(("human", "Q"), ("function_call", "{"))}, "not valid JSON"),
+        ({"conversations": turns(("human", "Q"), ("function_call", "{}"))}, 'needs a "name"'),
+        (GOOD | {"tools": '{"name": "f", "a": ' + "[" * 150 + "]" * 150 + "}"}, "100 levels"),
+        (GOOD | {"video": "a.mp4"}, '"video" is not supported'),
         ({"instruction": "Q"}, '"output" is missing'),
         (GOOD | {"output": {"a": 1}}, "content part|text was expected"),
         (GOOD | {"output": "\ud83d"}, "not a character"),
         (GOOD | {"history": ["Q"]}, "pairs"),
         (GOOD | {"output": "A" * 5_000_000}, "characters of text"),
         (GOOD | {"history": [["Q", "A"]] * 600}, "1,202 turns"),
-        (GOOD | {"tools": '[{"name": "f"}]'}, '"tools" is not supported'),
         ({"messages": turns(("user", "Q"))}, "no assistant turn"),
         ({"messages": turns(("robot", "Q"))}, 'role "robot"'),
-        ({"messages": [{"role": "assistant", "content": "A", "weight": 0}]}, "weights"),
+        ({"messages": [{"role": "assistant", "content": "A", "weight": 0.5}]}, "weights"),
         (GOOD | {"instruction": "<image><image>", "image": "a.png"}, "2 <image> tag.* but 1 image"),
         (GOOD | {"instruction": "<image>"}, "1 <image> tag.* but 0 image"),
         (GOOD | {"output": "<image>", "image": "a.png"}, "turn of the assistant"),
@@ -152,10 +137,14 @@ def test_a_bad_row_is_named(load, row, message):
         (b"[]", {}, "has no rows"),
         (b'[{"a": 1}', {}, "ends before"),
         (b'[{"a": 1} {"a": 1}]', {}, "comma is missing"),
-        (json.dumps(GOOD, ensure_ascii=False).encode("utf-8")[:-4] + b'\xff"}', {}, "not UTF-8"),
+        (json.dumps(GOOD, ensure_ascii=False).encode("utf-8")[:-4] + b'\xff"}', {}, "not UTF-8.*data.encoding=gbk"),
         (GOOD, {"format": "openai"}, 'needs the key "messages"'),
         (GOOD | {"image": "a.png"}, {"vision": False}, "reads only text"),
-        ([{"text": "a"}] * 30, {}, "row 10 .*\nLater rows were not checked"),
+        ([GOOD] + [{"text": "a"}] * 30, {}, "row 11 .*\nLater rows were not checked"),
+        ([GOOD] * 30, {"kind": "text"}, "row 1 .*task=sft.\nNone of the first 10 rows"),
+        (GOOD, {"filter": {"output": "other*"}}, "leaves none of the 1 rows"),
+        (GOOD, {"subset": "en"}, "data.subset is for a hub id"),
+        (GOOD, {"split_text_by": "file"}, "data.split_text_by is for .txt files"),
     ],
 )
 def test_a_bad_file_is_refused(load, content, options, message):
@@ -167,9 +156,9 @@ def test_size_limits(load, tmp_path):
     Image.new("1", (10_000, 8_500)).save(tmp_path / "set" / "huge.png")
     with pytest.raises(UserError, match="10000 x 8500"):
         load(GOOD | {"image": "huge.png"})
-    (tmp_path / "long.json").write_text('{"a": "' + "x" * (rows_module.MAX_ROW_CHARACTERS + 1))
+    (tmp_path / "long.json").write_text('{"a": "' + "x" * (MAX_ROW_CHARACTERS + 1))
     with pytest.raises(UserError, match="longer than the limit"):
-        list(read_rows(tmp_path / "long.json"))
+        open_dataset(tmp_path / "long.json", tmp_path)
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png"])
@@ -180,3 +169,83 @@ def test_a_picture_that_was_cut_short_is_found_before_launch(load, tmp_path, nam
     path.write_bytes(path.read_bytes() + b"a trailer" if whole else path.read_bytes()[:-100])
     with nullcontext() if whole else pytest.raises(UserError, match="truncated"):
         assert load(GOOD | {"image": name})[0].pictures[0][1:] == (256, 256)
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "name", "expected"),
+    [
+        ("L", 90, "b.png", (90, 90, 90)),
+        ("I;16", 90 * 257, "b.png", (90, 90, 90)),
+        ("CMYK", (0, 255, 255, 0), "b.tif", (255, 0, 0)),
+        ("RGBA", (0, 0, 0, 0), "b.png", (255, 255, 255)),
+        ("LA", (0, 51), "b.png", (204, 204, 204)),
+    ],
+)
+def test_any_colour_mode_gives_what_a_viewer_shows(load, tmp_path, mode, colour, name, expected):
+    Image.new(mode, (8, 8), colour).save(tmp_path / "set" / name)
+    (row,) = load(GOOD | {"image": name})
+    assert np.unique(np.asarray(decode_picture(row.pictures[0])).reshape(-1, 3), axis=0).tolist() == [list(expected)]
+
+
+def test_columns_are_mapped_even_from_inside_an_object(load):
+    row = {"Frage": "Q", "output": "not this", "system": "nor this", "result": {"best": "A"}}
+    columns = {"instruction": "frage", "output": "result.best", "system": None}
+    assert load(row, columns=columns)[0].messages == turns(("user", "Q"), ("assistant", "A"))
+    row = {"dialog": turns(("user", "Q"), ("bot", "A"), role="who", content="said")}
+    columns = {"messages": "dialog", "role": "who", "content": "said"}
+    assert load(row, columns=columns)[0].messages == turns(("user", "Q"), ("assistant", "A"))
+
+
+def test_the_plan_names_columns_that_are_not_read(tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps(GOOD | {"context": "lost", "id": 1}))
+    assert "not read: context" in open_dataset(tmp_path / "rows.json", tmp_path).describe()
+
+
+def test_split_turns_trains_on_each_answer_once_with_the_images_before_it(load):
+    row = {"history": [["<image>Q1", "A1"]], "instruction": "<image>Q2", "output": "A2", "images": ["a.png"] * 2}
+    first, second = load(row, split_turns=True)
+    assert [turn.get("weight", 1) for turn in second.messages] == [1, 0, 1, 1]
+    assert (first.messages[1:], len(first.pictures), len(second.pictures)) == (turns(("assistant", "A1")), 1, 2)
+
+
+OPENING = turns(("system", "S"), ("user", "Q1"), ("assistant", "A1"), ("user", "Q2"))
+GOOD_TURN, BAD_TURN = turns(("assistant", "good")), turns(("assistant", "bad"))
+AS_STRINGS = {"chosen": "good", "rejected": "bad"}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": "S", "history": [["Q1", "A1"]], "instruction": "Q2"} | AS_STRINGS,
+        {"system": "S", "history": [["Q1", "A1"]], "question": "Q2"} | AS_STRINGS,
+        {"conversations": OPENING} | {side: {"from": "gpt", "value": said} for side, said in AS_STRINGS.items()},
+        {"prompt": OPENING, "chosen": GOOD_TURN, "rejected": BAD_TURN},
+        {"chosen": OPENING + GOOD_TURN, "rejected": OPENING + BAD_TURN},
+        {"prompt": "Q2", "chosen": OPENING + GOOD_TURN, "rejected": OPENING + BAD_TURN},
+        {"chosen_messages": OPENING + GOOD_TURN, "rejected_messages": OPENING + BAD_TURN},
+    ],
+)
+def test_every_form_of_a_pair(load, row):
+    (pair,) = load(row, kind="pair")
+    prompt = [*OPENING[:2], OPENING[2] | {"weight": 0}, OPENING[3]]
+    assert (pair.messages, pair.rejected.messages) == (prompt + GOOD_TURN, prompt + BAD_TURN)
+
+
+def test_a_pair_of_bare_texts_shares_its_start(load):
+    (pair,) = load({"chosen": "The sky is blue", "rejected": "The sky is green"}, kind="pair")
+    assert [side.passage.text[side.passage.trained_from :] for side in (pair, pair.rejected)] == [" blue", " green"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Q", "answer": 7},
+        {"problem": "Q", "answer": "7", "solution": "at length"},
+        {"prompt": turns(("user", "Q")), "reward_model": {"ground_truth": "7"}},
+        {"prompt": "Q", "solution": "7"},
+        {"messages": turns(("user", "Q"), ("assistant", "7"))},
+    ],
+)
+def test_every_form_of_a_prompt(load, row):
+    (prompt,) = load(row, kind="prompt")
+    assert (prompt.messages, prompt.columns["answer"]) == (turns(("user", "Q")), "7")

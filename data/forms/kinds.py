@@ -1,0 +1,180 @@
+"""Reads from a row what a task needs: a chat, plain text, a preference pair or a prompt."""
+
+import copy
+from dataclasses import replace
+from itertools import takewhile
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from conf.schema import Reading
+from data.conversation import Conversation, Kind, Message, Passage, RowError
+from data.forms.fields import Row, listed, look_up, text
+from data.forms.openings import QUESTIONS, main_column, read_answer, read_opening, with_system
+from data.forms.placing import listed_images, place_images
+from data.forms.turns import check_count, read_tools, read_turns
+
+MAX_TEXT_CHARACTERS = 4 * 2**20
+ANSWERS = ("response", "completion", "solution", "answer")
+
+# MindSpeed's, to the letter: a model that was tuned there expects it.
+_FIXED_PROMPT = (
+    "\nBelow is an instruction that describes a task, paired with an input that provides further context. "
+    "Write a response that appropriately completes the request. "
+    "Please note that you need to think through your response logically and step by step.\n"
+)
+_HEADINGS = {"user": "### Instruction:\n", "assistant": "### Response:\n"}
+
+
+class Parsed(NamedTuple):
+    conversation: Conversation  # still without its pictures
+    images: list[str]
+
+
+def parse_row(row: Row, keys: Reading, kind: Kind, vision: bool, turn: int = 0) -> Parsed:
+    """With a `turn`, the chat ends on the answer to that question, and trains on it alone."""
+    if kind == "text":
+        return _text(row, keys)
+    column = main_column(row, keys)
+    if kind == "chat":
+        return _chat(row, column, keys, vision, turn)
+    return _pair(row, column, keys, vision) if kind == "pair" else _prompt(row, column, keys, vision)
+
+
+def trained_turns(messages: list[Message]) -> list[list[int]]:
+    """For each question, the places of the answers to it that the loss covers."""
+    groups: list[list[int]] = [[]]
+    for index, message in enumerate(messages):
+        if message["role"] == "user":
+            groups.append([])
+        elif message["role"] == "assistant" and "weight" not in message:
+            groups[-1].append(index)
+    return [group for group in groups if group]
+
+
+def chat_turns(row: Row, column: str | None, keys: Reading) -> list[Message]:
+    if column is None:
+        if "chosen" in row or "chosen_messages" in row:
+            raise _pair_error()
+        if "text" in row:
+            raise RowError("it is plain text, but fine-tuning needs a conversation. For text, set task=pretrain.")
+        raise RowError(
+            f"it has values for {list(row)[:12]}, but fine-tuning needs a conversation: "
+            '"instruction" and "output" (Alpaca), "conversations" (ShareGPT) or "messages" (OpenAI). '
+            "Map your own columns, as in data.columns.instruction=NAME data.columns.output=NAME."
+        )
+    messages = read_opening(row, column, keys)
+    if messages and messages[-1]["role"] == "user":
+        answers = ["output"] if "output" in row else [key for key in ANSWERS if key in row and column in QUESTIONS]
+        if len(answers) > 1:
+            raise RowError(f"it has both {' and '.join(answers)}. Choose one, as in data.columns.output={answers[0]}.")
+        if answers:
+            messages += read_answer(row[answers[0]], answers[0], keys)
+        elif "chosen" in row:
+            raise _pair_error()
+        elif column not in ("messages", "conversations"):
+            raise RowError('"output" is missing or null. Give the answer, or its column with data.columns.output=NAME.')
+    if not any(message["role"] == "assistant" for message in messages):
+        raise RowError("it has no assistant turn to train on. Add one, or remove the row.")
+    return messages
+
+
+def _pair_error() -> RowError:
+    return RowError(
+        "it is a preference pair, which this task does not train on. "
+        "To fine-tune on the chosen answers, set data.columns.output=chosen."
+    )
+
+
+def _text(row: Row, keys: Reading) -> Parsed:
+    if "text" not in row:
+        if main_column(row, keys) or "chosen" in row:
+            raise RowError("it is a conversation, but pretraining needs plain text. For conversations, set task=sft.")
+        raise RowError(f'it has values for {list(row)[:12]}, but no "text". Name its column: data.columns.text=NAME.')
+    return _passage(Passage(text(row["text"])))
+
+
+def _chat(row: Row, column: str | None, keys: Reading, vision: bool, turn: int) -> Parsed:
+    messages = chat_turns(row, column, keys)
+    if keys.has_fixed_prompt:
+        return _in_fixed_prompt(row, messages, keys, turn)
+    conversation, images = _finish(messages, row, vision)
+    if turn:
+        answers = trained_turns(conversation.messages)[turn - 1]
+        messages = _untrained(conversation.messages[: answers[0]]) + conversation.messages[answers[0] : answers[-1] + 1]
+        parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
+        return Parsed(replace(conversation, messages=messages), images[: parts.count({"type": "image"})])
+    return Parsed(conversation, images)
+
+
+def _in_fixed_prompt(row: Row, messages: list[Message], keys: Reading, turn: int) -> Parsed:
+    if listed_images(row):
+        raise RowError(f"it has an image, which data.format={keys.format} has no place for. Remove data.format.")
+    said = [(message["role"], message["content"][0]["text"]) for message in messages[: 2 * turn or None]]
+    is_general = keys.format == "GeneralInstructionHandler"
+    if is_general:
+        said = [("user", f"{text(row['instruction'])}\n{text(row.get('input', ''))}"), said[-1]]
+    whole = _FIXED_PROMPT + "".join(f"{_HEADINGS[role]}{content}\n" for role, content in said)
+    return _passage(Passage(whole, len(whole) - len(said[-1][1]) - 1, is_closed=is_general))
+
+
+def _pair(row: Row, column: str | None, keys: Reading, vision: bool) -> Parsed:
+    sides = ("chosen_messages", "rejected_messages") if "chosen_messages" in row else ("chosen", "rejected")
+    if not all(side in row for side in sides):
+        raise RowError(f'it has values for {list(row)[:12]}, but a preference pair needs "chosen" and "rejected".')
+    if column is None and isinstance(row.get("chosen"), str):
+        shared = len(commonprefix([text(row[side]) for side in sides]).rstrip(" "))  # noqa: RUF071 (text, not paths)
+        chosen, rejected = (_passage(Passage(row[side], shared)).conversation for side in sides)
+        return Parsed(replace(chosen, rejected=rejected), [])
+    answers = [
+        read_turns(listed(row, side), side, keys.columns) if "_" in side else read_answer(row[side], side, keys)
+        for side in sides
+    ]
+    if not all(turns and turns[-1]["role"] == "assistant" for turns in answers):
+        raise RowError("each side of a pair must end on the assistant's answer.")
+    opening = read_opening(row, column, keys) if answers[0][0]["role"] == "assistant" else []
+    first, second = (copy.deepcopy(opening) + turns for turns in answers)
+    shared = sum(takewhile(bool, (one == other for one, other in zip(first[:-1], second[:-1], strict=False))))
+    if not shared or first[shared - 1]["role"] == "assistant":
+        raise RowError("the two sides of a pair must start with the same prompt, which ends on a question.")
+    (chosen, images), (rejected, others) = (
+        _finish(_untrained(turns[:shared]) + turns[shared:], row, vision) for turns in (first, second)
+    )
+    if images != others:
+        raise RowError("the two sides of a pair have different images. Put the images in the prompt.")
+    return Parsed(replace(chosen, rejected=rejected), images)
+
+
+def _prompt(row: Row, column: str | None, keys: Reading, vision: bool) -> Parsed:
+    messages = read_opening(row, column, keys)
+    answers = [look_up(row, key) for key in ("answer", "reward_model.ground_truth", "solution", "output")]
+    if messages and messages[-1]["role"] == "assistant":
+        answers.append("".join(part.get("text", "") for part in messages.pop()["content"]))
+    if not messages:
+        raise RowError(f'it has values for {list(row)[:12]}, but no "prompt". Name it with data.columns.prompt=NAME.')
+    conversation, images = _finish(_untrained(messages), row, vision)
+    answer = next((answer for answer in answers if answer is not None), None)
+    return Parsed(replace(conversation, columns=row | {"answer": answer}), images)
+
+
+def _untrained(messages: list[Message]) -> list[Message]:
+    return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
+
+
+def _finish(messages: list[Message], row: Row, vision: bool) -> Parsed:
+    check_count(len(messages))
+    messages = with_system(messages, row)
+    tools = read_tools(row.get("tools") or row.get("functions"))
+    length = sum([len(part.get("text", "")) for message in messages for part in message["content"]])
+    extras: list[Any] = [message.get(key) for message in messages for key in ("reasoning_content", "tool_calls")]
+    _check_length(length + sum([len(str(extra)) for extra in [*extras, tools] if extra]))
+    return Parsed(Conversation(messages, [], tools), place_images(messages, row, vision))
+
+
+def _passage(passage: Passage) -> Parsed:
+    _check_length(len(passage.text))
+    return Parsed(Conversation([], [], passage=passage), [])
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_TEXT_CHARACTERS:
+        raise RowError(f"it has {length:,} characters of text, and the limit is {MAX_TEXT_CHARACTERS:,}. Split it.")

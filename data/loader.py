@@ -1,0 +1,64 @@
+"""From the name of a row, or of a window, to its samples and their pixels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from PIL.Image import Image
+
+from conf.errors import UserError
+from data.conversation import Conversation, RowError
+from data.dataset import Dataset, Row
+from data.images import decode_picture
+from data.samples import RowSize, Sample, Span
+from data.steps import Windows
+
+
+@dataclass(frozen=True)
+class Loader:
+    dataset: Dataset
+    encode: Callable[[Conversation], list[Sample]]
+    windows: Windows | None = None
+    skips_bad_rows: bool = False
+    _last_document: dict[Row, Sample] = field(default_factory=dict, init=False)  # a long one fills window after window
+
+    def measure(self, row: Row) -> RowSize:
+        try:
+            samples = self.encode(self.dataset.read(row))
+            # All ranks must know which rows a step has, so a picture that will not decode has to show now.
+            for _, picture in (entry for sample in samples for entry in sample.pictures if self.skips_bad_rows):
+                decode_picture(picture)
+        except RowError as error:
+            return RowSize(row, (), 0, 0, 0, str(error))
+        return RowSize.of(row, samples)
+
+    def samples(self, row: Row | tuple[Span, ...]) -> list[Sample]:
+        if isinstance(row, Row):
+            try:
+                return self.encode(self.dataset.read(row))
+            except RowError as error:
+                raise self.error(row, error) from None
+        assert self.windows is not None
+        pieces = [self._document(span.row).ids[span.start : span.end] for span in row]
+        pieces = [np.concatenate(pieces)] if self.windows.attend_across else pieces
+        return [Sample(ids, np.arange(len(ids)) > 0, [], np.zeros(len(ids), dtype=bool), len(ids)) for ids in pieces]
+
+    def pixels(self, row: Row, samples: list[Sample]) -> list[Image]:
+        try:
+            return [decode_picture(picture) for sample in samples for _, picture in sample.pictures]
+        except RowError as error:
+            raise self.error(row, error) from None
+
+    def stop_at_bad_rows(self, sizes: list[RowSize]) -> None:
+        for size in sizes:
+            if size.problem and not self.skips_bad_rows:
+                raise self.error(size.row, size.problem)
+
+    def error(self, row: Row, problem: object) -> UserError:
+        return UserError(f"{self.dataset.record(row).describe(problem)} data.bad_rows=skip goes on without such rows.")
+
+    def _document(self, row: Row) -> Sample:
+        if row not in self._last_document:
+            self._last_document.clear()
+            (self._last_document[row],) = self.samples(row)
+        return self._last_document[row]

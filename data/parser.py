@@ -1,0 +1,108 @@
+"""Applies one source's keys to its rows: the filter, the columns, the form and the images' paths."""
+
+import fnmatch
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import get_args
+
+from conf.schema import Column, Reading
+from data.conversation import Conversation, Kind, Picture, RowError
+from data.files import kind_of
+from data.forms.fields import Row, fields, look_up
+from data.forms.kinds import ANSWERS, Parsed, chat_turns, parse_row, trained_turns
+from data.forms.openings import QUESTIONS, main_column
+from data.images import as_path, is_relative_path, measure_picture
+from data.readers.json_rows import JsonReader
+from data.readers.plain import PlainReader
+from data.readers.reader import Reader
+from data.readers.table import TableReader
+from data.records import Mark, Record
+
+_KNOWN = {*get_args(Column), *QUESTIONS, *ANSWERS, "meta_instruction", "functions", "id"}
+_JSON_START = re.compile(rb'[^\w{]*\{[\s\0]*"')
+
+
+@dataclass
+class Parser:
+    keys: Reading
+    kind: Kind
+    vision: bool
+    image_root: Path | None = None  # a relative one starts from each file's folder
+
+    def __post_init__(self) -> None:
+        self.image_root = self.image_root or self.keys.image_root
+
+    def open(self, path: Path, start: Mark) -> Reader:
+        kind = kind_of(path)
+        if kind == "arrow":
+            from data.readers.arrow import ArrowReader  # pyarrow starts threads, and takes a while to import
+
+            return ArrowReader(path, self.keys, start)
+        if kind == "plain" and self.kind != "text":
+            with path.open("rb") as file:
+                kind = "json" if _JSON_START.match(file.read(256)) else kind
+        readers: dict[str | None, type[Reader]] = {"table": TableReader, "plain": PlainReader}
+        return readers.get(kind, JsonReader)(path, self.keys, start)
+
+    def samples_of(self, record: Record) -> list[Record]:
+        """None for a row that the filter leaves out, and one a turn where the keys ask for that."""
+        keys, turns = self.keys, 0
+        try:
+            if keys.filter and not self._passes(fields(record.decode(), "a row")):
+                return []
+            if keys.split_turns or keys.format == "MOSSInstructionHandler":
+                row = self._row(record)
+                turns = len(trained_turns(chat_turns(row, main_column(row, keys), keys)))
+        except RowError:
+            pass  # reading the row will say so
+        return [record._replace(turn=turn + 1) for turn in range(turns)] if turns else [record]
+
+    def parse(self, record: Record) -> Parsed:
+        return parse_row(self._row(record), self.keys, self.kind, self.vision, record.turn)
+
+    def with_pictures(self, record: Record, parsed: Parsed) -> Conversation:
+        conversation, images = parsed
+        if not images:
+            return conversation
+        root = Path(record.file).parent / (self.image_root or "")
+        pictures: list[Picture] = [measure_picture(self._rewritten(source), root) for source in images]
+        rejected = conversation.rejected and replace(conversation.rejected, pictures=pictures)
+        return replace(conversation, pictures=pictures, rejected=rejected)
+
+    def learn_image_root(self, record: Record, parsed: Parsed) -> None:
+        """The first image that is found decides."""
+        for source in map(self._rewritten, parsed.images if self.image_root is None else ()):
+            if self.image_root is None and is_relative_path(source):
+                folder, roots = Path(record.file).parent, (Path(), Path(".."), Path.cwd())
+                self.image_root = next((root for root in roots if (folder / root / as_path(source)).is_file()), None)
+
+    def unread_columns(self, record: Record) -> set[str]:
+        known = {"text", "id"} if self.kind == "text" else _KNOWN - {"text"}
+        mapped = {column.lower().partition(".")[0] for column in self.keys.columns.values() if column}
+        return set() if self.kind == "prompt" else fields(record.decode(), "a row").keys() - known - mapped
+
+    def _row(self, record: Record) -> Row:
+        row = fields(record.decode(), "a row")
+        if not self.keys.columns:
+            return row
+        columns = {ours: theirs for ours, theirs in self.keys.columns.items() if ours not in ("role", "content")}
+        # A column that is read under another name is not read under its own as well.
+        taken: dict[str, object] = {theirs.lower(): None for theirs in columns.values() if theirs}
+        mapped = {ours: theirs and look_up(row, theirs) for ours, theirs in columns.items()}
+        return {key: value for key, value in (row | taken | mapped).items() if value is not None}
+
+    def _passes(self, row: Row) -> bool:
+        for column, pattern in self.keys.filter.items():
+            value = look_up(row, column)
+            values = [] if value is None else value if isinstance(value, list) else [value]
+            spelt = [str(item).lower() if isinstance(item, bool) else str(item) for item in values]
+            if not spelt or not all(fnmatch.fnmatchcase(item, pattern) for item in spelt):
+                return False
+        return True
+
+    def _rewritten(self, source: str) -> str:
+        if self.keys.image_path is None or source.startswith("data:"):
+            return source
+        values = {"path": source, "name": as_path(source).name}
+        return re.sub(r"\{(path|name)\}", lambda match: values[match[1]], self.keys.image_path)

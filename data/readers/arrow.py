@@ -1,0 +1,84 @@
+"""Parquet and Arrow files, as Hugging Face's datasets and pandas write them."""
+
+import base64
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from conf.errors import UserError
+from data.readers.reader import Reader
+from data.records import MAX_ROW_CHARACTERS, TOO_LONG, Mark, Record
+
+_ROWS_AT_ONCE = 64
+
+
+class ArrowReader(Reader):
+    def __iter__(self) -> Iterator[Record]:
+        try:
+            with pa.OSFile(self.name) as file:
+                magic = file.read(6)
+                file.seek(0)
+                self.file = file
+                for batch in self._parquet(file) if magic.startswith(b"PAR1") else self._arrow(file, magic):
+                    kind = pa.struct(batch.schema)
+                    for first in range(0, len(batch), _ROWS_AT_ONCE):
+                        yield from (self._row(row, kind) for row in batch.slice(first, _ROWS_AT_ONCE).to_pylist())
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            reason = str(error).splitlines()[0]
+            raise UserError(
+                f"{self.path} cannot be read as Parquet or Arrow ({reason}). Was it copied whole?"
+            ) from None
+
+    def mark(self) -> Mark:
+        return Mark(self.rows)
+
+    def share_read(self) -> float:
+        return float(self.rows / self.total if self.total else self.file.tell() / self.file.size())
+
+    def _parquet(self, file: Any) -> Iterator[Any]:
+        table = pq.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
+        self.total, skip = table.metadata.num_rows, self.rows
+        for group in range(table.num_row_groups):
+            rows = table.metadata.row_group(group).num_rows
+            if skip < rows:
+                yield from _after(table.iter_batches(_ROWS_AT_ONCE, [group], use_threads=False), skip)
+            skip = max(skip - rows, 0)
+
+    def _arrow(self, file: Any, magic: bytes) -> Iterator[Any]:
+        self.total = 0
+        if magic != b"ARROW1":
+            return _after(pa.ipc.open_stream(file), self.rows)
+        table = pa.ipc.open_file(file)
+        return _after(map(table.get_batch, range(table.num_record_batches)), self.rows)
+
+    def _row(self, row: dict[str, Any], kind: Any) -> Record:
+        try:
+            content = json.dumps(_plain(row, kind), ensure_ascii=False, default=_spell)
+        except (ValueError, RecursionError) as error:
+            return self._record(0, f"a JSON column cannot be read ({error}). Mend or remove it.", is_broken=True)
+        return self._record(0, content) if len(content) <= MAX_ROW_CHARACTERS else self._record(0, TOO_LONG, True)
+
+
+def _after(batches: Any, skip: int) -> Iterator[Any]:
+    for batch in batches:
+        if skip < len(batch):
+            yield batch.slice(skip)
+        skip = max(skip - len(batch), 0)
+
+
+def _plain(value: Any, kind: Any) -> Any:
+    """A struct has the keys of all its rows, so a null stands for a key that this row never had."""
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _plain(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and pa.types.is_map(kind):
+        return {key: _plain(item, kind.item_type) for key, item in value}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_plain(item, kind.value_type) for item in value]
+    return json.loads(value) if isinstance(kind, pa.JsonType) and value is not None else value
+
+
+def _spell(value: Any) -> str:
+    return f"data:;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else str(value)

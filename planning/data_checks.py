@@ -1,0 +1,136 @@
+"""The checks of the data's keys and paths. They read no row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from conf.errors import UserError
+from conf.schema import Data, Reading, Settings
+from conf.settings import changed_from_default
+from data.files import find_files, kind_of
+from data.hub import download_dataset
+from data.template import read_template
+
+_TEXT_KINDS = {"json", "table", "plain"}
+
+
+@dataclass(frozen=True)
+class Found:
+    keys: Reading
+    paths: list[Path]
+    left_out: list[Path]
+    has_splits: bool
+
+    @property
+    def name(self) -> str:
+        return ", ".join(map(str, self.keys.paths))
+
+    @property
+    def kinds(self) -> set[str]:
+        return {kind_of(path) or "json" for path in self.paths}
+
+
+_Applies = tuple[str, Callable[[Found], bool]]
+_HUB: _Applies = "a hub id", lambda found: any(isinstance(path, str) for path in found.keys.paths)
+_ROWS: _Applies = "files of rows", lambda found: found.kinds != {"tokens"}
+_APPLIES: dict[str, _Applies] = {
+    "subset": _HUB,
+    "revision": _HUB,
+    "split": ("a hub id or a folder", lambda found: found.has_splits),
+    "encoding": ("text files", lambda found: bool(found.kinds & _TEXT_KINDS)),
+    "split_text_by": (".txt files", lambda found: "plain" in found.kinds),
+} | dict.fromkeys(("streaming", "columns", "filter", "split_turns", "image_root", "image_path"), _ROWS)
+
+
+def check_data(settings: Settings, has_tower: bool) -> None:
+    data, train = settings.data, settings.train
+    if data.path and data.mixture:
+        raise UserError("data.path and data.mixture both name the data. Move the path into the mixture.")
+    if not (data.path or data.mixture) and (own := changed_from_default("data", data, Reading.model_fields)):
+        raise UserError(f"data.{own[0]} describes your own file. Set data.path to it.")
+    for keys in (*data.sources, data):
+        if keys.image_root and not keys.image_root.is_dir():
+            raise UserError(
+                f"data.image_root: there is no folder {keys.image_root}. Name the one that holds the images."
+            )
+        if keys.has_fixed_prompt and (data.template or data.enable_thinking is not None or keys.split_turns):
+            raise UserError(
+                f"data.format={keys.format} has a prompt of its own. Remove it, or else data.template, "
+                "data.enable_thinking and data.split_turns."
+            )
+    if data.template:
+        read_template(data.template)
+    if data.max_pixels and not has_tower:
+        raise UserError("data.max_pixels sizes images, but this model reads only text. Remove it.")
+    _check_validation(settings)
+    if train.global_batch_tokens:
+        if settings.was_typed("train.global_batch_size"):
+            raise UserError(
+                "train.global_batch_size and train.global_batch_tokens both size a step. "
+                "Remove the first, or set train.global_batch_tokens=null."
+            )
+        if train.global_batch_tokens < data.max_length or not data.packing:
+            raise UserError(
+                f"train.global_batch_tokens needs data.packing=true, and at least {data.max_length} tokens."
+            )
+    find_sources(data, fetch=False, offline=True)
+
+
+def check_kind(data: Data, kind: str) -> None:
+    """Of the keys against what the task reads."""
+    for keys in data.sources:
+        is_text = keys.format in ("text", "GeneralPretrainHandler")
+        if keys.format != "auto" and is_text != (kind == "text"):
+            holds, task = ("plain text", "pretrain") if is_text else ("conversations", "sft")
+            raise UserError(
+                f"data.format={keys.format} is for {holds}, which this task does not read. Set task={task}."
+            )
+        if keys.split_turns and kind != "chat":
+            raise UserError("data.split_turns is for task=sft. Remove it.")
+    unused = changed_from_default("data", data, ("enable_thinking", "long_rows", "packing", "max_pixels"))
+    if kind == "text" and unused:
+        raise UserError(f"data.{unused[0]} has no effect on pretraining, whose sequences are all full text. Remove it.")
+
+
+def find_sources(data: Data, fetch: bool, offline: bool) -> list[Found]:
+    """Those to train on, then the one to validate on. Without `fetch`, hub ids are left out."""
+    wanted = [(keys, "data.path", "train") for keys in data.sources if keys.path]
+    wanted += [(data.validation, "data.validation_path", "validation")] if data.validation else []
+    found = []
+    for keys, key, split in wanted:
+        parts = [
+            find_files(key, path, keys.split, split)
+            if isinstance(path, Path)
+            else download_dataset(key, path, keys, split, offline)
+            for path in keys.paths
+            if fetch or isinstance(path, Path)
+        ]
+        paths = [path for part in parts for path in part.paths]
+        left_out = [path for part in parts for path in part.left_out]
+        found.append(Found(keys, paths, left_out, all(part.has_splits for part in parts)))
+        if {"tokens"} < found[-1].kinds:
+            raise UserError(f"{key}: {found[-1].name} has both .bin/.idx and other files. Use data.mixture for that.")
+    return found
+
+
+def check_keys_apply(data: Data, found: list[Found]) -> None:
+    for key, (what, applies) in _APPLIES.items():
+        users = [one for one in found if changed_from_default("data", one.keys, [key])]
+        if users and not any(map(applies, users)):
+            name = "validation_split" if key == "split" and data.validation and users[0] is found[-1] else key
+            raise UserError(f"data.{name} is for {what}, and has no effect on {users[0].name}. Remove it.")
+    if data.validation and len(found) > 1 and (shared := set(found[-1].paths) & set(found[0].paths)):
+        raise UserError(f"{min(shared)} would be both trained and validated on. Name other files for one of the two.")
+
+
+def _check_validation(settings: Settings) -> None:
+    data = settings.data
+    if data.validation and not data.validation.path:
+        raise UserError("data.validation_split needs data.path or data.validation_path. Set one of them.")
+    if data.validation and data.validation_share:
+        raise UserError("data.validation_share holds out rows, but there is a validation set already. Remove one.")
+    if data.validation_share and any(keys.streaming for keys in data.sources):
+        raise UserError("A stream has no index to hold rows out by. Set data.validation_path in place of the share.")
+    for key in ("train.validate_steps", "train.validation_batches"):
+        if settings.was_typed(key) and not (data.validation or data.validation_share):
+            raise UserError(f"{key} needs data to validate on. Set data.validation_path or data.validation_share.")

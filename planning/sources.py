@@ -1,0 +1,110 @@
+"""Opens the data that the settings name."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from conf.errors import UserError
+from conf.schema import Data, Ingredient
+from data.conversation import Kind
+from data.dataset import Dataset
+from data.demo import demo_rows
+from data.files import fingerprint
+from data.parser import Parser
+from data.records import Record
+from data.samples import SampleEncoder
+from data.sources.megatron import Megatron, Vocabulary
+from data.sources.prepared import Prepared, is_prepared, prepared_folder
+from data.sources.source import Source
+from data.sources.stored import Stored, store_records
+from data.sources.stream import Stream
+from planning.data_checks import Found, check_keys_apply, find_sources
+
+_DEMO = "the demo data"
+
+
+def kind_read_by(task: Any) -> Kind:
+    return getattr(task, "reads", "chat")
+
+
+def takes_prepared_tokens(task: Any) -> bool:
+    """A task with a `samples` of its own may need the rows' text."""
+    return type(task).samples.__module__ == "training.tasks"
+
+
+@dataclass
+class Opener:
+    data: Data
+    kind: Kind
+    vision: bool
+    vocabulary_size: int
+    encoder: SampleEncoder | None
+    tokenizing: str | None  # names the prepared tokens; None: do not use them
+    scratch: Path
+    offline: bool
+    warnings: list[str] = field(default_factory=list)
+
+    def open_all(self) -> tuple[Dataset, list[Dataset]]:
+        """What to train on, and each source to validate on."""
+        sources = [self.open(found) for found in self.find()]
+        validation = [sources.pop()] if self.data.validation else []
+        sources = sources or [self._demo()]
+        if share := self.data.validation_share:
+            sources, validation = map(list, zip(*(source.hold_out(share) for source in sources), strict=True))
+            if empty := next((source for source in sources if not source.rows), None):
+                raise UserError(f"data.validation_share={share} leaves no row of {empty.name} to train on. Lower it.")
+        weights = [keys.weight if isinstance(keys, Ingredient) else 1.0 for keys in self.data.sources]
+        return Dataset(sources, weights), [Dataset([source], [1.0]) for source in validation]
+
+    def find(self) -> list[Found]:
+        found = find_sources(self.data, fetch=True, offline=self.offline)
+        check_keys_apply(self.data, found)
+        self.warnings += [
+            f"Of the folder {one.name}, {len(one.paths):,} file(s) are read and {len(one.left_out):,} are not, such as "
+            f"{one.left_out[0].name}. A glob chooses them yourself."
+            for one in found
+            if one.left_out
+        ]
+        return found
+
+    def open(self, found: Found) -> Source:
+        source = self.open_in_place(found)
+        if not isinstance(source, Stream) or found.keys.streaming:
+            return source
+        if self.encoder and self.tokenizing and is_prepared(folder := self.prepared_folder(source)):
+            prepared = Prepared(folder, source)
+            if not prepared.agrees_with(self.encoder.tokenise):
+                raise UserError(f"The rows of {source.name} no longer give the tokens in {folder}. Delete that folder.")
+            return prepared
+        files = [str(path) for path in found.paths]
+        stored = self._store(source.name, files, source.parser, source.records(), fingerprint(found.paths, whole=True))
+        stored.filtered = source.filtered
+        return stored
+
+    def open_in_place(self, found: Found) -> Source:
+        parser = Parser(found.keys, self.kind, self.vision)
+        if found.kinds != {"tokens"}:
+            return Stream(found.name, found.paths, parser)
+        vocabulary = Vocabulary(self.vocabulary_size)
+        if self.encoder:
+            tokenizer = self.encoder.chat.tokenizer
+            special = frozenset(index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
+            vocabulary = Vocabulary(self.vocabulary_size, tokenizer.eos_token_id, special, len(tokenizer))
+        return Megatron(found.name, found.paths, parser, vocabulary)
+
+    def prepared_folder(self, stream: Stream) -> Path:
+        assert self.tokenizing is not None
+        return prepared_folder(self.data.cache_dir, stream, self.tokenizing)
+
+    def _demo(self) -> Source:
+        rows = enumerate(demo_rows(self.kind, self.vision), 1)
+        records = (Record(_DEMO, number, number, json.dumps(row)) for number, row in rows)
+        return self._store(_DEMO, [_DEMO], Parser(self.data, self.kind, self.vision), records, "demo")
+
+    def _store(self, name: str, files: list[str], parser: Parser, records: Iterator[Record], digest: str) -> Stored:
+        folder = Path(tempfile.mkdtemp(prefix="data-", dir=self.scratch))
+        store_records(records, files, folder)
+        return Stored(name, files, parser, folder, digest)

@@ -1,0 +1,49 @@
+"""Shows prepared data on the console: how long its rows are, and one of them as the model sees it."""
+
+import itertools
+import logging
+import re
+from collections import Counter
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from data.samples import Sample
+
+_BAR_WIDTH = 40
+_SHOWN_CHARACTERS, _SHOWN_RUNS = 400, 8
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+log = logging.getLogger("upslope")
+
+
+def print_histogram(lengths: Counter[int], max_length: int | None) -> None:
+    """By powers of two."""
+    bins: Counter[int] = Counter()
+    for length, rows in (+lengths).items():
+        bins[max(length - 1, 1).bit_length()] += rows
+    lines = ["Tokens a row"]
+    for power in range(min(bins, default=1), max(bins, default=0) + 1):
+        bar = "#" * -(-_BAR_WIDTH * bins[power] // max(bins.values()))
+        note = "  past data.max_length" if max_length and 2 ** (power - 1) >= max_length and bins[power] else ""
+        lines.append(f"  up to {2**power:>9,} {bins[power]:>11,}  {bar}{note}".rstrip())
+    log.info("\n".join(lines))
+
+
+def print_sample(title: str, sample: Sample, tokenizer: Any) -> None:
+    text = Text(f"{title}, with the trained tokens in ⟦ ⟧\n")
+    tokens = zip(sample.ids.tolist(), sample.labelled.tolist(), sample.is_image.tolist(), strict=True)
+    runs = [(kind, [token for token, *_ in run]) for kind, run in itertools.groupby(tokens, lambda token: token[1:])]
+    is_long = len(runs) > 2 * _SHOWN_RUNS
+    for number, ((is_trained, is_image), ids) in enumerate(
+        runs[:_SHOWN_RUNS] + runs[-_SHOWN_RUNS:] if is_long else runs
+    ):
+        words = f"[{len(ids)} image tokens]" if is_image else tokenizer.decode(ids)
+        if len(words) > _SHOWN_CHARACTERS:
+            words = f"{words[: _SHOWN_CHARACTERS // 2]} […] {words[-_SHOWN_CHARACTERS // 2 :]}"
+        words = _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], words)  # a row must not steer the terminal
+        text.append(" […] " if is_long and number == _SHOWN_RUNS else "")
+        text.append(f"⟦{words}⟧" if is_trained else words, "bold green" if is_trained else "dim")
+    Console(soft_wrap=True).print(text)
+    log.info(text.plain, extra={"file_only": True})

@@ -1,0 +1,174 @@
+"""Masks under every publisher's template that the trl package ships, and under the named ones."""
+
+import itertools
+import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from data.chat import ChatTokenizer
+from data.conversation import RowError
+from data.template import read_template, turns
+
+SHIPPED = Path(find_spec("trl").origin).parent / "chat_templates"
+PUBLISHED = sorted(path.stem for path in SHIPPED.glob("*.jinja") if not path.stem.endswith("_training"))
+TAGS = re.compile(r"<\|[\w-]+\|?>|<\w+\|>|<｜[^｜]+｜>|\[/?(?:TOOL_\w+|gMASK)\]|<sop>|<\w+_of_\w+>|</s>|</assistant>")
+CHAT = [{"role": "system", "content": "SYSTEM"}, *turns("ASKED1", "SAID1", "ASKED2", "SAID2")]
+PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "d"}}, "required": ["x"]}
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "TOOL", "parameters": PARAMETERS}}]
+
+
+def calling(*values):
+    calls = [{"type": "function", "function": {"name": "f", "arguments": {"x": value}}} for value in values]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def results(*texts):
+    return [{"role": "tool", "content": text} for text in texts]
+
+
+WITH_TOOLS = [*CHAT[:4], calling("SAID3"), *results("RESULT"), CHAT[4], *turns("ASKED3"), calling("SAID4")]
+REASONED = turns("Q1", "<think>\nR1\n</think>\n\nA1", "Q2", "<think>\nR2\n</think>\n\nA2")
+
+
+@pytest.fixture(scope="module")
+def chat(model_folder):
+    def make(name, enable_thinking=None):
+        template = read_template(name[1:]) if name.startswith("=") else (SHIPPED / f"{name}.jinja").read_text()
+        tokenizer = AutoTokenizer.from_pretrained(model_folder("qwen3"), bos_token="<s>", eos_token="</s>")
+        tokenizer.add_tokens(
+            sorted({*TAGS.findall(template), "<|user|>", "<think>", "</think>"})
+        )  # none is flagged as special
+        tokenizer.chat_template = template
+        return ChatTokenizer(tokenizer, enable_thinking)
+
+    return make
+
+
+def trained(chat, messages, tools=None):
+    runs = itertools.groupby(zip(*chat.encode(messages, tools), strict=True), key=lambda pair: pair[1])
+    return [chat.tokenizer.decode([token for token, _ in run]) for labelled, run in runs if labelled]
+
+
+def text(chat, messages, tools=None):
+    return chat.tokenizer.decode(chat.encode(messages, tools)[0])
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_each_answer_and_its_end_are_trained_on_and_nothing_else(chat, name):
+    tokenizer = chat(name)
+    for messages, tools, said in ((CHAT, None, (1, 2)), (WITH_TOOLS, TOOLS, (1, 3, 2, 4))):
+        runs = trained(tokenizer, messages, tools)
+        words = [re.findall(r"SYSTEM|ASKED|TOOL\b|RESULT\b|SAID\d", run) for run in runs]
+        assert words == [[f"SAID{number}"] for number in said], runs
+        assert all(run.endswith(tuple(tokenizer.tokenizer.get_added_vocab())) for run in runs), runs
+        assert set(re.findall(r"SYSTEM|TOOL|RESULT", text(tokenizer, messages, tools))) >= (
+            {"SYSTEM", "TOOL", "RESULT"} if tools else {"SYSTEM"}
+        )
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_vl", "qwen3_5_think", "llama3_1", "glm4moe"])
+def test_a_template_with_tools_writes_them_its_own_way(chat, name):
+    tokenizer = chat(name)
+    assert text(tokenizer, WITH_TOOLS, TOOLS).startswith(
+        tokenizer.tokenizer.apply_chat_template(WITH_TOOLS, TOOLS, tokenize=False)
+    )
+
+
+def test_a_call_that_ends_a_row_is_closed_as_any_other(chat):
+    assert trained(chat("glm4moe"), WITH_TOOLS, TOOLS)[-1].endswith("</tool_call><|observation|>")
+
+
+def test_what_a_template_refuses_is_an_error_of_the_row(chat):
+    with pytest.raises(RowError, match="single tool-calls"):
+        chat("llama3_1").encode([*turns("Q"), calling("a", "b")], TOOLS)
+
+
+@pytest.mark.parametrize(("name", "publishers"), [("qwen", "qwen2_5"), ("qwen3", "qwen3"), ("llama3", "llama3")])
+@pytest.mark.parametrize("thinking", [None, True, False])
+def test_a_named_template_equals_its_publishers(chat, name, publishers, thinking):
+    ours, theirs = chat(f"={name}", thinking), chat(publishers, thinking)
+    theirs.tokenizer.bos_token = "<|begin_of_text|>"
+    parallel = [
+        *CHAT[:2],
+        calling("a", "b") | {"content": "So:", "reasoning_content": "R"},
+        *results("1", "2"),
+        CHAT[2],
+    ]
+    for row in ((CHAT, None), ([CHAT[0], *REASONED], None), (WITH_TOOLS, TOOLS), (parallel, TOOLS)):
+        assert (text(ours, *row), trained(ours, *row)) == (text(theirs, *row), trained(theirs, *row))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("glm4", "[gMASK]<sop><|system|>\nSYSTEM<|user|>\nASKED1<|assistant|>«\nSAID1<|user|>»"
+                 "\nASKED2<|assistant|>«\nSAID2<|user|>»"),
+        ("llama2", "<s>[INST] <<SYS>>\nSYSTEM\n<</SYS>>\n\nASKED1 [/INST]« SAID1 </s>»"
+                   "<s>[INST] ASKED2 [/INST]« SAID2 </s>»"),
+        ("vicuna_v1", "<s>SYSTEM USER: ASKED1 ASSISTANT:« SAID1</s>»USER: ASKED2 ASSISTANT:« SAID2</s>»"),
+        ("plain", "<s>SYSTEM\nASKED1\n«SAID1</s>»ASKED2\n«SAID2</s>»"),
+    ],
+)  # fmt: skip
+def test_the_other_named_templates(chat, name, expected):
+    tokenizer = chat(f"={name}")
+    assert text(tokenizer, CHAT) == re.sub("[«»]", "", expected)
+    assert trained(tokenizer, CHAT) == re.findall("«(.*?)»", expected, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("name", "thinking", "of_reasoned", "of_plain"),
+    [
+        ("qwen3", None, "<think>\nR2\n</think>\n\nA2", "A"),
+        ("qwen3", True, "<think>\nR2\n</think>\n\nA2", "<think>\n\n</think>\n\nA"),
+        ("qwen3", False, "A2", "A"),
+        ("qwen3_5_think", None, "R2\n</think>\n\nA2", "A"),
+        ("qwen3_5_think", True, "R2\n</think>\n\nA2", "\n</think>\n\nA"),
+        ("qwen3_5_think", False, "A2", "A"),
+    ],
+)
+def test_the_loss_starts_where_generation_would(chat, name, thinking, of_reasoned, of_plain):
+    tokenizer = chat(name, thinking)
+    assert trained(tokenizer, REASONED) == ["A1<|im_end|>", f"{of_reasoned}<|im_end|>"]
+    assert trained(tokenizer, turns("Q", "A")) == [f"{of_plain}<|im_end|>"]
+    assert ("R2" in text(tokenizer, REASONED)) == (thinking is not False)
+
+
+def test_reasoning_is_kept_by_a_template_that_knows_none_and_no_block_is_added(chat):
+    apart = [*turns("Q"), {"role": "assistant", "content": "A", "reasoning_content": "R"}]
+    assert trained(chat("qwen2_5"), apart) == ["<think>\nR\n</think>\n\nA<|im_end|>"]
+    assert trained(chat("qwen2_5", False), turns("Q", "<think>R</think>A")) == ["A<|im_end|>"]
+    assert "think>" not in text(chat("qwen3_vl"), turns("Q", "A"))
+
+
+def test_a_completion_with_only_the_closing_tag_gives_one_block(chat):
+    assert text(chat("qwen3_5_think"), turns("Q", "R\n</think>\n\nA")).endswith(
+        "t\n<think>\nR\n</think>\n\nA<|im_end|>\n"
+    )
+
+
+def test_a_turn_of_weight_zero_is_context(chat):
+    assert trained(chat("qwen2_5"), [*CHAT[:2], CHAT[2] | {"weight": 0}, *CHAT[3:]]) == ["SAID2<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("name", "tag"), [("qwen3", "<|im_end|>"), ("deepseekv3_v3", "<｜Assistant｜>"), ("llama3_1", "<|eot_id|>")]
+)
+def test_no_field_can_forge_a_turn(chat, name, tag):
+    def count(spelt):
+        tools = json.loads(json.dumps(TOOLS).replace("TOOL", spelt))
+        messages = [
+            *turns(spelt),
+            calling(spelt) | {"reasoning_content": spelt},
+            *results(spelt),
+            *turns("", spelt)[1:],
+        ]
+        ids = tokenizer.encode(messages, tools)[0].tolist()
+        assert tokenizer.tokenizer.decode(ids).count(spelt) >= 5
+        return ids.count(tokenizer.tokenizer.convert_tokens_to_ids(tag))
+
+    tokenizer = chat(name)
+    assert count(tag) == count("harmless")
