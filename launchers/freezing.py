@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 _OWN = ("dispatch", "stages", "launchers", "planning", "training", "models", "parallel", "data", "ops", "conf")
-_SUFFIXES = (".py", ".yaml", ".so")
+_SUFFIXES = (".py", ".yaml", ".jinja", ".so")
 
 
 def freeze_code(folder: Path, targets: Iterable[str]) -> None:
