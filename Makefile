@@ -3,7 +3,7 @@ BIN := .venv/bin
 ASCEND := .venv-ascend
 pin = $(shell grep -h '^$(1)==' requirements-*.txt)
 
-.PHONY: setup run test test-ascend lint benchmark
+.PHONY: setup run test test-slow test-ascend lint benchmark
 
 setup: .venv/.installed
 
@@ -16,7 +16,10 @@ run: setup
 	$(BIN)/python train.py
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-slow: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m slow
 
 # torch_npu needs a CPU build of its own torch, which PyPI lacks on x86. conda-forge and PyTorch's index have one.
 $(ASCEND)/.installed: requirements-ascend.txt requirements-common.txt requirements-dev.txt tests/ascend/placeholders.py

@@ -50,6 +50,7 @@ data:
   revision: null  # of a hub dataset
   streaming: false  # true: read the files front to back, with no index and no copy
   encoding: null  # such as gbk; null: UTF-8, or what a byte order mark says
+  quoted_cells: true  # false: in this CSV or TSV, a quote is plain text
   split_text_by: line  # what one document of a .txt file is: line, paragraph or file
   format: auto
   columns: {}  # ours to yours, as in data.columns.instruction=question

@@ -200,6 +200,7 @@ class Reading(Section):
     revision: str | None
     streaming: bool
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None
+    quoted_cells: bool
     split_text_by: Literal["line", "paragraph", "file"]
     format: DataFormat
     columns: dict[Column, str | None]

@@ -4,7 +4,7 @@ import glob
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,9 +18,13 @@ _KINDS = {
     "tokens": (".idx",),
 }
 _UNREADABLE = (".zip", ".zst", ".bz2", ".xz", ".7z", ".tar", ".xls", ".xlsx")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|notice)\b.*|dataset_infos?\.json|prepared\.json", re.IGNORECASE)
-_PACKED = re.compile(r"_packed(_\w+_document)?$")
-_SPLITS = {"train": ("train",), "validation": ("validation", "valid", "val", "dev", "eval")}
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice)(\.md|\.txt)?|(dataset_infos?|prepared)\.json|.*\.(jpe?g|png|webp|bmp|gif|tiff?|bin)",
+    re.IGNORECASE,
+)
+_PACKED = re.compile(r"_packed(_(chosen_|rejected_)?(input_ids|labels|attention_mask)_document)?$")
+_SPLITS = {"train": ("train", "training"), "validation": ("validation", "valid", "val", "dev", "eval")}
+_MOST_BYTES_READ_WHOLE = 2**26
 _SAMPLE_BYTES, _SAMPLES = 2**16, 16
 
 
@@ -53,22 +57,21 @@ def find_files(key: str, path: Path, split: str | None, usual_split: str) -> Fil
         return Files([path])
     if path.is_dir():
         return _in_folder(key, path, split, usual_split)
-    matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207 (it is absolute)
-    files = [_find_prefix(match) or match for match in sorted(matches, key=_natural) if match.is_file()]
+    files = [_find_prefix(match) or match for match in _glob(key, str(path))]
     if not files:
         found = "matches no file" if re.search(r"[*?]", str(path)) else "does not exist"
         raise UserError(f"{key}: {path} {found}. Name a file, a folder, a glob, a .bin/.idx prefix or a hub id.")
     return Files(list(dict.fromkeys(files)))
 
 
-def fingerprint(paths: Iterable[Path], whole: bool) -> str:
+def fingerprint(paths: Sequence[Path], whole: bool) -> str:
     """Of the files' contents, wherever they lie. Unless `whole`, of their sizes and evenly spread samples."""
     digest = hashlib.sha256()
     for path in paths:
         size = path.stat().st_size
         digest.update(f"{size} bytes".encode())
         with path.open("rb") as file:
-            if whole or size <= _SAMPLES * _SAMPLE_BYTES:
+            if whole or size <= max(_MOST_BYTES_READ_WHOLE // len(paths), _SAMPLES * _SAMPLE_BYTES):
                 digest.update(hashlib.file_digest(file, "sha256").digest())
                 continue
             for sample in range(_SAMPLES):
@@ -95,26 +98,42 @@ def _in_folder(key: str, folder: Path, split: str | None, usual_split: str) -> F
             raise UserError(f"{key}: {folder} has no split {split or usual_split}. It has {', '.join(splits)}.")
         return Files(_in_folder(key, folder / name, None, usual_split).paths, has_splits=True)
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-        return Files([folder / file["filename"] for file in _saved(key, folder / "state.json", "_data_files")])
-    found = [
-        path
-        for path in sorted(map(Path, glob.glob(f"{glob.escape(str(folder))}/**", recursive=True)), key=_natural)  # noqa: PTH207 (it follows links, and skips hidden files)
-        if (kind_of(path) or path.name.endswith(_UNREADABLE)) and not _NOT_DATA.fullmatch(path.name) and path.is_file()
-    ]
+        shards = [folder / file["filename"] for file in _saved(key, folder / "state.json", "_data_files")]
+        return Files(_existing(key, shards))
+    found = [path for path in _glob(key, f"{glob.escape(str(folder))}/**") if not _NOT_DATA.fullmatch(path.name)]
     readable = [path for path in found if kind_of(path)]
     # Tokens beat the rows that they were made from, and rows beat the notes beside them.
     chosen = [_find_prefix(path) or path for path in readable if kind_of(path) == "tokens"]
     chosen = chosen or [path for path in readable if kind_of(path) != "plain"] or readable
-    words = {path: set(re.split(r"[^a-z]+", str(path.relative_to(folder)).lower())) for path in chosen}
-    has_splits = any(words[path] & set(_SPLITS["train"]) for path in chosen)
-    if split or has_splits:
-        chosen = [path for path in chosen if words[path] & set(_spellings(split, usual_split))]
+    of_split = _named(chosen, folder, _spellings(split, usual_split))
+    if has_splits := bool(split or _named(chosen, folder, _SPLITS["train"])):
+        chosen = of_split
+    elif usual_split == "train":
+        held = set(_named(chosen, folder, ("test", *_SPLITS["validation"])))
+        chosen = [path for path in chosen if path not in held] or chosen
     if not chosen:
-        which = f" of the split {split or usual_split}" if words else ""
+        which = f" of the split {split or usual_split}" if readable else ""
         raise UserError(f"{key}: the folder {folder} has no data file{which}. Name the files, as in 'folder/*.jsonl'.")
     kept = dict.fromkeys(chosen)
     left_out = [path for path in found if path not in kept and not packed_prefix(path)]
-    return Files(list(kept), left_out, bool(split or has_splits))
+    return Files(list(kept), left_out, has_splits)
+
+
+def _glob(key: str, pattern: str) -> list[Path]:
+    """Unlike pathlib's, this follows links and skips hidden files."""
+    matches = sorted(map(Path, glob.glob(pattern, recursive=True)), key=_natural)  # noqa: PTH207
+    return _existing(key, [path for path in matches if not path.is_dir()])
+
+
+def _existing(key: str, paths: list[Path]) -> list[Path]:
+    if missing := next((path for path in paths if not path.exists()), None):
+        raise UserError(f"{key}: {missing} is missing, or is a link to nothing. Copy or download it again.")
+    return paths
+
+
+def _named(paths: list[Path], folder: Path, words: Iterable[str]) -> list[Path]:
+    pattern = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])", re.IGNORECASE)
+    return [path for path in paths if pattern.search(str(path.relative_to(folder)))]
 
 
 def _spellings(split: str | None, usual_split: str) -> tuple[str, ...]:

@@ -20,7 +20,8 @@ class Loader:
     encode: Callable[[Conversation], list[Sample]]
     windows: Windows | None = None
     skips_bad_rows: bool = False
-    _last_document: dict[Row, Sample] = field(default_factory=dict, init=False)  # a long one fills window after window
+    # Of each source, since a long one fills window after window.
+    _last_documents: dict[int, tuple[Row, Sample]] = field(default_factory=dict, init=False)
 
     def measure(self, row: Row) -> RowSize:
         try:
@@ -58,7 +59,6 @@ class Loader:
         return UserError(f"{self.dataset.record(row).describe(problem)} data.bad_rows=skip goes on without such rows.")
 
     def _document(self, row: Row) -> Sample:
-        if row not in self._last_document:
-            self._last_document.clear()
-            (self._last_document[row],) = self.samples(row)
-        return self._last_document[row]
+        if self._last_documents.get(row.source, (None,))[0] != row:
+            self._last_documents[row.source] = row, self.samples(row)[0]
+        return self._last_documents[row.source][1]

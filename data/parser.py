@@ -4,14 +4,13 @@ import fnmatch
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import get_args
 
-from conf.schema import Column, Reading
+from conf.schema import Reading
 from data.conversation import Conversation, Kind, Picture, RowError
 from data.files import kind_of
 from data.forms.fields import Row, fields, look_up
-from data.forms.kinds import ANSWERS, Parsed, chat_turns, parse_row, trained_turns
-from data.forms.openings import QUESTIONS, main_column
+from data.forms.kinds import Parsed, chat_turns, columns_read, parse_row, trained_turns
+from data.forms.openings import main_column
 from data.images import as_path, is_relative_path, measure_picture
 from data.readers.json_rows import JsonReader
 from data.readers.plain import PlainReader
@@ -19,7 +18,6 @@ from data.readers.reader import Reader
 from data.readers.table import TableReader
 from data.records import Mark, Record
 
-_KNOWN = {*get_args(Column), *QUESTIONS, *ANSWERS, "meta_instruction", "functions", "id"}
 _JSON_START = re.compile(rb'[^\w{]*\{[\s\0]*"')
 
 
@@ -39,7 +37,7 @@ class Parser:
             from data.readers.arrow import ArrowReader  # pyarrow starts threads, and takes a while to import
 
             return ArrowReader(path, self.keys, start)
-        if kind == "plain" and self.kind != "text":
+        if kind == "plain" and self.keys.split_text_by == "line":
             with path.open("rb") as file:
                 kind = "json" if _JSON_START.match(file.read(256)) else kind
         readers: dict[str | None, type[Reader]] = {"table": TableReader, "plain": PlainReader}
@@ -65,22 +63,31 @@ class Parser:
         conversation, images = parsed
         if not images:
             return conversation
+        self._learn_image_root(record, images)
         root = Path(record.file).parent / (self.image_root or "")
         pictures: list[Picture] = [measure_picture(self._rewritten(source), root) for source in images]
         rejected = conversation.rejected and replace(conversation.rejected, pictures=pictures)
         return replace(conversation, pictures=pictures, rejected=rejected)
 
-    def learn_image_root(self, record: Record, parsed: Parsed) -> None:
+    def _learn_image_root(self, record: Record, images: list[str]) -> None:
         """The first image that is found decides."""
-        for source in map(self._rewritten, parsed.images if self.image_root is None else ()):
+        for source in map(self._rewritten, images if self.image_root is None else ()):
             if self.image_root is None and is_relative_path(source):
                 folder, roots = Path(record.file).parent, (Path(), Path(".."), Path.cwd())
                 self.image_root = next((root for root in roots if (folder / root / as_path(source)).is_file()), None)
 
     def unread_columns(self, record: Record) -> set[str]:
-        known = {"text", "id"} if self.kind == "text" else _KNOWN - {"text"}
-        mapped = {column.lower().partition(".")[0] for column in self.keys.columns.values() if column}
-        return set() if self.kind == "prompt" else fields(record.decode(), "a row").keys() - known - mapped
+        row = self._row(record)
+        nested = {column.lower().partition(".")[0] for column in self.keys.columns.values() if column}
+        return row.keys() - columns_read(row, self.keys, self.kind) - nested - {"id", *map(str.lower, self.keys.filter)}
+
+    def missing_columns(self, record: Record, wanted: set[str]) -> set[str]:
+        row = fields(record.decode(), "a row")
+        return {column for column in wanted if look_up(row, column) is None}
+
+    @property
+    def mapped_columns(self) -> set[str]:
+        return {theirs for ours, theirs in self.keys.columns.items() if theirs and ours not in ("role", "content")}
 
     def _row(self, record: Record) -> Row:
         row = fields(record.decode(), "a row")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from data.conversation import RowError
 
+BINARY = "data:;base64,"  # how bytes are spelt
 MAX_ROW_CHARACTERS = 64 * 2**20
 TOO_LONG = f"this row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it."
 TOO_DEEP = "this row is nested too deeply. Flatten or remove it."

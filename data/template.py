@@ -14,14 +14,14 @@ from conf.schema import TemplateName
 from data.conversation import Message, RowError
 
 MAX_TEMPLATE_BYTES = 2**20
-ADVICE = "Name another with data.template, such as data.template=qwen."
+ADVICE = "Set data.template, as in data.template=qwen, or model.tokenizer_path."
 Tools = list[dict[str, Any]]
 
 # Some templates would write today's date, and tokens must not change at midnight. This is Llama 3.1's default.
 _DAY = datetime(2024, 7, 26)
 _SPELT_DAY = "".join(f".replace('%{code}', '{_DAY.strftime('%' + code)}')" for code in "YymdbBaAHIMSp")
 _FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _SPELT_DAY + " }}{% endmacro %}"
-_THINKING = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
+_THINKING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _TOOLS_PREFACE = (
     'You can call these tools. Write each call as <tool_call>\n{"name": NAME, "arguments": OBJECT}\n</tool_call>'
 )
@@ -61,6 +61,10 @@ class Template:
             self.render(turns("a", "b", "c", "d"))
         except RowError as error:
             raise UserError(f"Even for a plain chat, {error} {ADVICE}") from None
+        if enable_thinking and not self.reasoning_key and "enable_thinking" not in str(tokenizer.chat_template):
+            raise UserError(
+                "data.enable_thinking=true has no effect on this chat template, which has no such mode. Remove it."
+            )
 
     def render(self, messages: list[Message], tools: Tools | None = None, prompt: bool = False) -> str:
         if self.needs_parts:
@@ -107,10 +111,11 @@ class Template:
     def _with_reasoning(self, message: Message) -> Message:
         """Reasoning comes in think tags or in a key of its own, and a template reads only one of the two."""
         content, reasoning = message["content"], message.get("reasoning_content")
-        if reasoning is None and "</think>" not in content:
+        match = _THINKING.fullmatch(content) if reasoning is None else None
+        if reasoning is None and not match:
             return message
         plain = {key: value for key, value in message.items() if key != "reasoning_content"}
-        if reasoning is None and (match := _THINKING.fullmatch(content)):
+        if match:
             if self.enable_thinking is not False and not self.reasoning_key:
                 return message
             reasoning, content = match[1].strip("\n"), match[2].lstrip("\n")

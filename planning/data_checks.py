@@ -38,8 +38,9 @@ _APPLIES: dict[str, _Applies] = {
     "revision": _HUB,
     "split": ("a hub id or a folder", lambda found: found.has_splits),
     "encoding": ("text files", lambda found: bool(found.kinds & _TEXT_KINDS)),
+    "quoted_cells": ("CSV and TSV", lambda found: "table" in found.kinds),
     "split_text_by": (".txt files", lambda found: "plain" in found.kinds),
-} | dict.fromkeys(("streaming", "columns", "filter", "split_turns", "image_root", "image_path"), _ROWS)
+} | dict.fromkeys(("streaming", "format", "columns", "filter", "split_turns", "image_root", "image_path"), _ROWS)
 
 
 def check_data(settings: Settings, has_tower: bool) -> None:
@@ -116,10 +117,15 @@ def find_sources(data: Data, fetch: bool, offline: bool) -> list[Found]:
 def check_keys_apply(data: Data, found: list[Found]) -> None:
     for key, (what, applies) in _APPLIES.items():
         users = [one for one in found if changed_from_default("data", one.keys, [key])]
-        if users and not any(map(applies, users)):
-            name = "validation_split" if key == "split" and data.validation and users[0] is found[-1] else key
-            raise UserError(f"data.{name} is for {what}, and has no effect on {users[0].name}. Remove it.")
-    if data.validation and len(found) > 1 and (shared := set(found[-1].paths) & set(found[0].paths)):
+        # What a mixture hands down need only suit some of its sources.
+        is_used = any(map(applies, users))
+        for one in (one for one in users if not applies(one)):
+            if not is_used or getattr(one.keys, key) != getattr(data, key):
+                name = "validation_split" if key == "split" and data.validation and one is found[-1] else key
+                raise UserError(f"data.{name} is for {what}, and has no effect on {one.name}. Remove it.")
+    if data.enable_thinking is not None and found and all(one.kinds == {"tokens"} for one in found):
+        raise UserError("data.enable_thinking has no effect on rows that are tokens already. Remove it.")
+    if data.validation and (shared := {path for one in found[:-1] for path in one.paths} & set(found[-1].paths)):
         raise UserError(f"{min(shared)} would be both trained and validated on. Name other files for one of the two.")
 
 

@@ -73,7 +73,7 @@ def open_data(opener: Opener, insists: bool) -> DataPlan:
     ]
     if fixed := next((keys.format for keys in opener.data.sources if keys.has_fixed_prompt), None):
         warnings.append(f"data.format={fixed} trains on a prompt of its own, which the export's chat template is not.")
-    return DataPlan(train, validation, surveys[0], surveys[1:], opener.warnings + warnings)
+    return DataPlan(train, validation, surveys[0], surveys[1:], opener.warnings + surveys[0].warnings + warnings)
 
 
 def try_data(

@@ -13,6 +13,7 @@ from data.conversation import Conversation, RowError
 from data.dataset import Dataset, Row
 from data.forms.kinds import Parsed
 from data.records import Record
+from data.sources.prepared import Prepared
 from data.sources.source import Key, Source
 from data.sources.stored import Stored
 from data.sources.stream import Stream
@@ -31,6 +32,7 @@ class Survey:
     is_whole: bool = True
     images: int = 0
     problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     unread_columns: set[str] = field(default_factory=set)
     trial_rows: list[Row] = field(default_factory=list)  # from all over the data, and one of each order of roles
     digest: str | None = None  # of the rows' text and their images' names and sizes, where all were read as text
@@ -44,12 +46,14 @@ def survey_rows(dataset: Dataset, skips_bad_rows: bool, insists: bool = False) -
         survey.is_whole &= is_whole
         spread = set(np.linspace(0, len(keys) - 1, min(len(keys), _TRIAL_ROWS)).round().astype(int).tolist())
         shapes: set[str] = set()
+        unseen = set() if isinstance(source, Prepared) else source.parser.mapped_columns
         for index, (key, record, read) in enumerate(_read_ahead(source, keys)):
             if isinstance(read, RowError):
                 survey.problems.append(record.describe(read))
                 if len(survey.problems) == _REPORTED_ROWS and not skips_bad_rows:
                     raise _refusal(survey, is_cut_short=True)
                 continue
+            unseen = unseen and source.parser.missing_columns(record, unseen)
             survey.images += len(read.pictures)
             shape = "".join([turn["role"][0] for turn in read.messages]) + "i" * len(read.pictures)
             if index in spread or (shape not in shapes and len(shapes) < _MAX_SHAPES):
@@ -61,6 +65,11 @@ def survey_rows(dataset: Dataset, skips_bad_rows: bool, insists: bool = False) -
                 more = [read.tools, read.passage] if read.tools or read.passage else []
                 digest.update(json.dumps([read.messages, names, *more]).encode())
         survey.checked += len(keys)
+        if unseen and shapes:
+            problem = f'data.columns names "{min(unseen)}", which none of {len(keys):,} rows of {source.name} has.'
+            if is_whole:
+                raise UserError(f"{problem} Check its spelling.")
+            survey.warnings.append(problem)
     if survey.problems and not (skips_bad_rows and survey.trial_rows):
         raise _refusal(survey, is_cut_short=False)
     if survey.is_whole and all(type(s) is Stored and s.parser.kind in ("chat", "text") for s in dataset.sources):
@@ -108,8 +117,9 @@ def _read_ahead(source: Source, keys: list[Key]) -> Iterable[tuple[Key, Record, 
             parsed = source.parse(key, record)
         except RowError as error:
             return key, record, error
-        source.parser.learn_image_root(record, parsed)
-        return key, record, threads.submit(finish, record, parsed) if parsed.images else parsed.conversation
+        if parsed.images and source.parser.image_root is not None:  # until then, the first image is to decide it
+            return key, record, threads.submit(finish, record, parsed)
+        return key, record, finish(record, parsed)
 
     with ThreadPoolExecutor(8) as threads:
         for first in range(0, len(keys), _ROWS_AT_ONCE):

@@ -203,5 +203,5 @@ def _reporters(plan: Plan, trainer: Trainer) -> list[Callback]:
     )
     cut_rows = CutRows(settings.output_dir / "cut_rows.jsonl", trainer.feed) if leads else None
     feeds = [trainer.feed.once_through(dataset) for dataset in plan.data.validation]
-    validation = Validation(trainer, feeds, settings.train, cut_rows.record if cut_rows else None) if feeds else None
+    validation = Validation(trainer, feeds, settings.train, metrics, cut_rows) if feeds else None
     return [callback for callback in (validation, metrics, cut_rows) if callback]

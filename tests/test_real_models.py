@@ -21,7 +21,10 @@ def _train(plan, mesh):
 
 @pytest.mark.parametrize(
     ("hub_id", "options"),
-    [("HuggingFaceTB/SmolLM2-135M-Instruct", []), ("HuggingFaceTB/SmolVLM-256M-Instruct", ["model.freeze=[vision]"])],
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", []),
+        pytest.param("HuggingFaceTB/SmolVLM-256M-Instruct", ["model.freeze=[vision]"], marks=pytest.mark.slow),
+    ],
 )
 def test_the_first_loss_under_pp2(tmp_path, hub_id, options):
     picture = Image.linear_gradient("L").resize((600, 100))

@@ -40,6 +40,7 @@ def signal_all(members, number):
             member.send_signal(number)
 
 
+@pytest.mark.slow
 def test_kill_9_at_any_moment_changes_nothing(job, unbroken, tmp_path):
     run, chance, left_unfinished = tmp_path / "run", random.Random(0), []
     for first, mid_save in [(1, True), (4, False), (7, True), (10, False)]:

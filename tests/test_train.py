@@ -66,6 +66,7 @@ def test_the_headline_job_rehearses(tmp_path):
     assert not (tmp_path / "run" / "hf").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_of_rehearsals_over_the_families(model_folder, corpus, tmp_path):
     folders = ",".join(str(model_folder(name)) for name in ("idefics3", "qwen2", "llama_tied", "qwen3_moe", "qwen3_5"))
     result = command("-m", f"model.path={folders}", "parallel=tp2", "rehearse=true", cwd=tmp_path)

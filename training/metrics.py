@@ -41,6 +41,14 @@ class Metrics(Callback):
             file.write(json.dumps(row) + "\n")
         self.progress.show(row)
 
+    def amend(self, figures: dict[str, float]) -> None:
+        """Add to the last step's row."""
+        if self.progress:
+            *earlier, last = self.path.read_text().splitlines(keepends=True)
+            row = json.loads(last) | figures
+            self.path.write_text("".join(earlier) + json.dumps(row) + "\n")
+            self.progress.show(row)
+
     def on_end(self) -> None:
         if self.progress:
             self.progress.close()

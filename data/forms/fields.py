@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from data.conversation import MARK, RowError
-from data.records import Number
+from data.records import BINARY, Number
 
 MAX_DEPTH = 100
 Row = dict[str, Any]
@@ -20,11 +20,13 @@ _EMPTY: tuple[Any, ...] = (None, "", "[]", [])
 def fields(value: Any, what: str) -> Row:
     if not isinstance(value, dict):
         raise RowError(f"{what} must be a JSON object, in braces.")
-    row = {str(key).strip().lower(): item for key, item in value.items() if item is not None}
+    return {str(key).strip().lower(): item for key, item in value.items() if item is not None}
+
+
+def refuse_other_media(row: Row) -> None:
     for key in _UNSUPPORTED & row.keys():
         if row[key] not in _EMPTY:
             raise RowError(f'"{key}" is not supported. Remove it, or write it into the text of the turns.')
-    return row
 
 
 def look_up(row: Row, column: str) -> Any:
@@ -38,6 +40,8 @@ def look_up(row: Row, column: str) -> Any:
 def text(value: Any) -> str:
     if not isinstance(value, str):
         raise RowError(f"text was expected, but found {str(value)[:40]}. Put it in quotes.")
+    if value.startswith(BINARY):
+        raise RowError("text was expected, but found bytes that are not UTF-8. Store it as a string.")
     if not value.isascii() and (match := _NOT_TEXT.search(value)):
         raise RowError(f"U+{ord(match[0]):04X} is not a character. Remove it.")
     return value

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from conf.schema import Reading
 from data.conversation import Conversation, Kind, Message, Passage, RowError
-from data.forms.fields import Row, listed, look_up, text
-from data.forms.openings import QUESTIONS, main_column, read_answer, read_opening, with_system
+from data.forms.fields import Row, listed, look_up, refuse_other_media, text
+from data.forms.openings import main_column, read_answer, read_opening, with_system
 from data.forms.placing import listed_images, place_images
 from data.forms.turns import check_count, read_tools, read_turns
 
@@ -34,6 +34,7 @@ def parse_row(row: Row, keys: Reading, kind: Kind, vision: bool, turn: int = 0) 
     """With a `turn`, the chat ends on the answer to that question, and trains on it alone."""
     if kind == "text":
         return _text(row, keys)
+    refuse_other_media(row)
     column = main_column(row, keys)
     if kind == "chat":
         return _chat(row, column, keys, vision, turn)
@@ -52,6 +53,9 @@ def trained_turns(messages: list[Message]) -> list[list[int]]:
 
 
 def chat_turns(row: Row, column: str | None, keys: Reading) -> list[Message]:
+    is_mapped = bool(keys.columns.get("output")) and "output" in row
+    if is_mapped and (whole := read_answer(row["output"], "output", keys))[0]["role"] != "assistant":
+        return whole  # a pair's side may hold its prompt too
     if column is None:
         if "chosen" in row or "chosen_messages" in row:
             raise _pair_error()
@@ -63,8 +67,10 @@ def chat_turns(row: Row, column: str | None, keys: Reading) -> list[Message]:
             "Map your own columns, as in data.columns.instruction=NAME data.columns.output=NAME."
         )
     messages = read_opening(row, column, keys)
+    if is_mapped and messages and messages[-1]["role"] != "user":
+        raise RowError(f'"{column}" ends on an answer already. Remove data.columns.output, or map "{column}" instead.')
     if messages and messages[-1]["role"] == "user":
-        answers = ["output"] if "output" in row else [key for key in ANSWERS if key in row and column in QUESTIONS]
+        answers = _answer_columns(row, column)
         if len(answers) > 1:
             raise RowError(f"it has both {' and '.join(answers)}. Choose one, as in data.columns.output={answers[0]}.")
         if answers:
@@ -76,6 +82,23 @@ def chat_turns(row: Row, column: str | None, keys: Reading) -> list[Message]:
     if not any(message["role"] == "assistant" for message in messages):
         raise RowError("it has no assistant turn to train on. Add one, or remove the row.")
     return messages
+
+
+def columns_read(row: Row, keys: Reading, kind: Kind) -> set[str]:
+    if kind != "chat":
+        return {"text"} if kind == "text" else set(row)
+    column = main_column(row, keys) or ""
+    if keys.has_fixed_prompt:
+        return {column, "input", "output"}
+    read = {column, "system", "meta_instruction", "tools", "functions", "image", "images"}
+    read |= set() if column in ("messages", "conversations", "chat") else {"input", "history"}
+    opening = read_opening(row, column or None, keys)
+    return read | set(_answer_columns(row, column) if not opening or opening[-1]["role"] == "user" else ())
+
+
+def _answer_columns(row: Row, column: str) -> list[str]:
+    """Alpaca's has one name. Another form's answer beside an "instruction" comes with columns that would be lost."""
+    return ["output"] if "output" in row else [key for key in ANSWERS if key in row and column != "instruction"]
 
 
 def _pair_error() -> RowError:

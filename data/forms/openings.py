@@ -36,8 +36,11 @@ def main_column(row: Row, keys: Reading) -> str | None:
             )
         return column
     present = [column for columns in _MAIN_COLUMNS.values() for column in columns if column in row]
-    present += ["input"] if "input" in row else []
-    return next((column for column in present if column in keys.columns), present[0] if present else None)
+    present = present or ["input"] * ("input" in row)
+    mapped = [column for column in present if column in keys.columns]
+    if not mapped and len(present) > 1 and {*present[:2]} <= {*QUESTIONS} and row[present[0]] != row[present[1]]:
+        raise RowError(f"it has both {present[0]} and {present[1]}. Choose one: data.columns.prompt={present[1]}.")
+    return next(iter(mapped + present), None)
 
 
 def read_opening(row: Row, column: str | None, keys: Reading) -> list[Message]:

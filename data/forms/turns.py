@@ -6,7 +6,8 @@ from typing import Any
 
 from conf.schema import Column
 from data.conversation import Message, RowError
-from data.forms.fields import Row, as_data, fields, structure, text
+from data.forms.fields import Row, as_data, fields, refuse_other_media, structure, text
+from data.records import BINARY
 
 MAX_TURNS = 1000
 
@@ -52,10 +53,11 @@ def image_source(value: Any) -> str:
     """A path or a data URI, which a dataset's image column or an OpenAI part wraps in an object."""
     if isinstance(value, dict):
         value = next((value[key] for key in ("bytes", "url", "path") if value.get(key)), None)
-    return text(value)
+    return value if isinstance(value, str) and value.startswith(BINARY) else text(value)
 
 
 def _turn(turn: Row, names: dict[Column, str | None]) -> Message:
+    refuse_other_media(turn)
     role_key, content_key = ("from", "value") if "from" in turn else ("role", "content")
     role_key, content_key = (names.get("role") or role_key).lower(), (names.get("content") or content_key).lower()
     calls = _one_or_more(structure(turn.get("tool_calls") or turn.get("function_call") or [], "tool_calls"))
@@ -87,7 +89,7 @@ def _turn(turn: Row, names: dict[Column, str | None]) -> Message:
 
 
 def _is_trained(turn: Row) -> bool:
-    weight = str(turn.get("weight", turn.get("loss_weight", "1"))).lower()
+    weight = str(turn.get("weight", turn.get("loss_weight", turn.get("loss", "1")))).lower()
     if weight not in ("1", "1.0", "true", "0", "0.0", "false"):
         raise RowError(f"a turn has the weight {weight[:20]}, and weights other than 0 and 1 are not supported.")
     return weight in ("1", "1.0", "true")

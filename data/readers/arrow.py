@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from conf.errors import UserError
 from data.readers.reader import Reader
-from data.records import MAX_ROW_CHARACTERS, TOO_LONG, Mark, Record
+from data.records import BINARY, MAX_ROW_CHARACTERS, TOO_LONG, Mark, Record
 
 _ROWS_AT_ONCE = 64
 
@@ -23,10 +23,11 @@ class ArrowReader(Reader):
                 file.seek(0)
                 self.file = file
                 for batch in self._parquet(file) if magic.startswith(b"PAR1") else self._arrow(file, magic):
+                    batch = _without_times(batch)
                     kind = pa.struct(batch.schema)
                     for first in range(0, len(batch), _ROWS_AT_ONCE):
                         yield from (self._row(row, kind) for row in batch.slice(first, _ROWS_AT_ONCE).to_pylist())
-        except (pa.ArrowException, OSError, UnicodeError) as error:
+        except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
             reason = str(error).splitlines()[0]
             raise UserError(
                 f"{self.path} cannot be read as Parquet or Arrow ({reason}). Was it copied whole?"
@@ -80,5 +81,14 @@ def _plain(value: Any, kind: Any) -> Any:
     return json.loads(value) if isinstance(kind, pa.JsonType) and value is not None else value
 
 
+def _without_times(batch: Any) -> Any:
+    """Python has no year past 9999, and Arrow can spell any."""
+    columns = [column.cast(pa.string()) if pa.types.is_temporal(column.type) else column for column in batch.columns]
+    return pa.record_batch(columns, names=batch.schema.names)
+
+
 def _spell(value: Any) -> str:
-    return f"data:;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else str(value)
+    try:
+        return value.decode() if isinstance(value, bytes) else str(value)
+    except UnicodeError:
+        return BINARY + base64.b64encode(value).decode()

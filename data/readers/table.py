@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from data.conversation import RowError
 from data.forms.fields import structure
@@ -13,6 +14,7 @@ from data.records import MAX_ROW_CHARACTERS, Record
 _DELIMITERS = ",\t;|"
 _EXCEL_HINT = re.compile(r"sep=(.)\n", re.IGNORECASE)
 _TURNS = re.compile(r"""\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_IF_UNQUOTED = "If a quote is plain text in this file, set data.quoted_cells=false."
 _QUOTED = re.compile(r'"[^"]*"')
 
 
@@ -32,16 +34,16 @@ class TableReader(TextReader):
         if twice := {name for name in named if named.count(name) > 1}:
             raise self._error(f'the header above has the column "{min(twice)}" twice. Rename one.')
         self._go_to_start()
-        rows = csv.reader(self._lines(), delimiter=delimiter, strict=True)
+        quoting: Any = csv.QUOTE_MINIMAL if self.keys.quoted_cells else csv.QUOTE_NONE
+        is_spaced = header.count(f"{delimiter} ") == len(columns) - 1 > 0
+        rows = csv.reader(self._lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
         while True:
             line = self.line
             try:
                 cells = next(rows, None)
             except csv.Error as error:
                 self.line = line
-                raise self._error(
-                    f"the quotes of this row do not match ({error}). Put the cell in quotes, and double those in it."
-                ) from None
+                raise self._error(f"the quotes of this row do not match ({error}). {_IF_UNQUOTED}") from None
             if cells is None:
                 return
             if any(cell.strip() for cell in cells) and cells != columns:
@@ -54,10 +56,15 @@ class TableReader(TextReader):
                 f"That line must be the header, and a cell that holds {delimiter!r} must be in quotes."
             )
             return self._record(line, problem, is_broken=True)
+        lines = delimiter.join(cells).split("\n")
+        if delimiter == "\t" and lines[1:] and all(text.count("\t") == len(columns) - 1 > 0 for text in lines):
+            return self._record(
+                line, f"a quote joins {len(lines)} lines that each look like a row. {_IF_UNQUOTED}", True
+            )
         row = {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell}
         try:
             row |= {name: structure(cell, name) for name, cell in row.items() if _holds_turns(name, cell)}
-            return self._record(line, json.dumps(row, ensure_ascii=False))
+            return self._record(line, json.dumps(row))
         except (RowError, TypeError) as error:
             return self._record(line, str(error), is_broken=True)
 

@@ -84,6 +84,7 @@ class Megatron(Source):
             first = [file.document(number) for number in range(min(file.documents, _JUDGED_DOCUMENTS))]
         except RowError as error:
             raise UserError(f"{file.index}: {error}") from None
+        first = [ids[ids != self.vocabulary.padding] for ids in first]
         ended = [int(ids[-1]) in self.vocabulary.special for ids in first if len(ids)]
         return self.vocabulary.end is not None and 2 * sum(ended) < len(ended)
 

@@ -264,6 +264,7 @@ def parquet_bytes():
     [
         ("a.csv", b"instruction,output\nQ,A\nQ,A,B\n", r"row 2 \(line 3\): it has 3 cell"),
         ("a.csv", b'instruction,output\nQ,"A\nQ,A\n', "line 2: the quotes of this row do not match"),
+        ("a.tsv", b'instruction\toutput\nQ\t"To be\nQ\t12"\n', "joins 2 lines.*data.quoted_cells=false"),
         ("a.csv", b"output,Output\nA,B\n", '"output" twice'),
         ("a.csv", "instruction,output\n问,答\n".encode("gbk"), "line 2: .*data.encoding=gbk"),
         ("a.jsonl.gz", gzip.compress(b'{"a": 1}\n' * 99, mtime=0)[:-9], "cannot be unpacked"),
@@ -276,3 +277,34 @@ def test_a_bad_file_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         open_dataset(tmp_path / name, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "keys"),
+    [
+        ("a.csv", 'instruction, output\n"""Q"" a", "A"\n', {}),
+        ("a.tsv", 'instruction\toutput\n"Q" a\tA\n', {"quoted_cells": False}),
+    ],
+)
+def test_tables_as_people_type_them(tmp_path, name, content, keys):
+    (tmp_path / name).write_text(content)
+    (row,) = read_all(open_dataset(tmp_path / name, tmp_path, **keys))
+    assert [turn["content"] for turn in row.messages] == ['"Q" a', "A"]
+
+
+def test_parquet_with_text_as_bytes_and_a_date_that_python_lacks(tmp_path):
+    pq.write_table(pa.table({"text": ["文".encode()], "day": pa.array([10**7], pa.date32())}), tmp_path / "a.parquet")
+    assert read_all(open_dataset(tmp_path / "a.parquet", tmp_path, "text"))[0].passage.text == "文"
+
+
+def test_a_folder_says_what_it_leaves_and_refuses_a_broken_link(tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    for name in ("a.jsonl", "license-questions.jsonl", "test_sft-00000.jsonl", "part-00001"):
+        write_jsonl(folder / name, [{"text": name}])
+    data = open_dataset(folder, tmp_path, "text")
+    assert [row.passage.text for row in read_all(data)] == ["a.jsonl", "license-questions.jsonl"]
+    assert "2 file(s) are read and 2 are not" in data.warnings[0]
+    assert len(read_all(open_dataset(folder, tmp_path, "text", split="test_sft"))) == 1
+    (folder / "b.jsonl").symlink_to(tmp_path / "gone")
+    with pytest.raises(UserError, match="link to nothing"):
+        open_dataset(folder, tmp_path, "text")

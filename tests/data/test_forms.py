@@ -143,6 +143,8 @@ def test_a_bad_row_is_named(load, row, message):
         ([GOOD] + [{"text": "a"}] * 30, {}, "row 11 .*\nLater rows were not checked"),
         ([GOOD] * 30, {"kind": "text"}, "row 1 .*task=sft.\nNone of the first 10 rows"),
         (GOOD, {"filter": {"output": "other*"}}, "leaves none of the 1 rows"),
+        (GOOD | {"input": "I"}, {"columns": {"input": "contxt"}}, '"contxt", which none of 1 rows'),
+        ({"prompt": "Solve:", "question": "Q", "answer": "A"}, {}, "both prompt and question"),
         (GOOD, {"subset": "en"}, "data.subset is for a hub id"),
         (GOOD, {"split_text_by": "file"}, "data.split_text_by is for .txt files"),
     ],
@@ -197,8 +199,8 @@ def test_columns_are_mapped_even_from_inside_an_object(load):
 
 
 def test_the_plan_names_columns_that_are_not_read(tmp_path):
-    (tmp_path / "rows.json").write_text(json.dumps(GOOD | {"context": "lost", "id": 1}))
-    assert "not read: context" in open_dataset(tmp_path / "rows.json", tmp_path).describe()
+    (tmp_path / "rows.json").write_text(json.dumps(GOOD | {"context": "lost", "id": 1, "answer": "too"}))
+    assert "not read: answer, context" in open_dataset(tmp_path / "rows.json", tmp_path).describe()
 
 
 def test_split_turns_trains_on_each_answer_once_with_the_images_before_it(load):
@@ -249,3 +251,19 @@ def test_a_pair_of_bare_texts_shares_its_start(load):
 def test_every_form_of_a_prompt(load, row):
     (prompt,) = load(row, kind="prompt")
     assert (prompt.messages, prompt.columns["answer"]) == (turns(("user", "Q")), "7")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Q2", "chosen": OPENING + GOOD_TURN, "messages": OPENING + BAD_TURN},
+        {"chosen": OPENING + GOOD_TURN},
+        {"conversations": OPENING, "chosen": GOOD_TURN[0]},
+    ],
+)
+def test_fine_tuning_on_the_chosen_side(load, row):
+    assert load(row, columns={"output": "chosen"})[0].messages == OPENING + GOOD_TURN
+
+
+def test_the_filter_comes_before_a_rows_checks(load):
+    assert len(load([GOOD | {"kind": "text"}, {"kind": "film", "video": "a.mp4"}], filter={"kind": "text"})) == 1

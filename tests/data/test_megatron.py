@@ -71,7 +71,9 @@ def test_a_damaged_index_never_crashes(prefix, place, byte):
 @pytest.mark.parametrize("end", [[], [END], [0]])
 def test_documents_end_on_exactly_one_end_token(encoder, tmp_path, given_as, end):
     padding = [len(encoder.chat.tokenizer)] * 2
-    write_megatron(tmp_path / "p_text_document", [[[10, 11], [12, *padding, *end]], [], [[13, *end]]], "uint16")
+    write_megatron(
+        tmp_path / "p_text_document", [[[10, 11], [12, *padding, *end]], [], [[13, *end, *padding]]], "uint16"
+    )
     rows = read_all(open_dataset(tmp_path / given_as, tmp_path, "text", encoder=encoder))
     assert [row.tokens.ids.tolist() for row in rows] == [[10, 11, 12, *(end or [END])], [], [13, *(end or [END])]]
 

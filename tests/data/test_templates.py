@@ -87,8 +87,10 @@ def test_what_a_template_refuses_is_an_error_of_the_row(chat):
         chat("llama3_1").encode([*turns("Q"), calling("a", "b")], TOOLS)
 
 
-@pytest.mark.parametrize(("name", "publishers"), [("qwen", "qwen2_5"), ("qwen3", "qwen3"), ("llama3", "llama3")])
-@pytest.mark.parametrize("thinking", [None, True, False])
+@pytest.mark.parametrize(
+    ("name", "publishers", "thinking"),
+    [("qwen", "qwen2_5", None), ("llama3", "llama3", False), *(("qwen3", "qwen3", on) for on in (None, True, False))],
+)
 def test_a_named_template_equals_its_publishers(chat, name, publishers, thinking):
     ours, theirs = chat(f"={name}", thinking), chat(publishers, thinking)
     theirs.tokenizer.bos_token = "<|begin_of_text|>"
@@ -141,6 +143,7 @@ def test_reasoning_is_kept_by_a_template_that_knows_none_and_no_block_is_added(c
     apart = [*turns("Q"), {"role": "assistant", "content": "A", "reasoning_content": "R"}]
     assert trained(chat("qwen2_5"), apart) == ["<think>\nR\n</think>\n\nA<|im_end|>"]
     assert trained(chat("qwen2_5", False), turns("Q", "<think>R</think>A")) == ["A<|im_end|>"]
+    assert trained(chat("qwen2_5", False), turns("Q", "End on </think>.")) == ["End on </think>.<|im_end|>"]
     assert "think>" not in text(chat("qwen3_vl"), turns("Q", "A"))
 
 

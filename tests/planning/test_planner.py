@@ -78,7 +78,7 @@ def test_mistakes_that_need_the_model(plan, options, message):
 
 def test_a_model_without_a_chat_template_is_refused(plan, model_folder, tmp_path):
     (shutil.copytree(model_folder("qwen3"), tmp_path / "base") / "chat_template.jinja").unlink()
-    with pytest.raises(UserError, match=r"chat template.*model.tokenizer_path"):
+    with pytest.raises(UserError, match=r"chat template.*data.template.*model.tokenizer_path"):
         plan(f"model.path={tmp_path / 'base'}")
 
 

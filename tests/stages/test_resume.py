@@ -85,6 +85,7 @@ def test_a_resume_may_change_the_layout(plan, pipelined, tmp_path, layout):
     torch.testing.assert_close(exported(folder), exported(whole), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_fp8_bf16_and_frozen_weights_resume_bit_for_bit(plan, tmp_path):
     options = "fp8=hybrid train.precision=bf16 model.freeze=[vision] parallel=tp2 hardware.devices=4"
     on_ranks(_train, plan(tmp_path / "whole", options))
@@ -170,7 +171,7 @@ def test_files_may_move_and_other_changes_get_a_warning(plan, stopped, corpus, m
 
 def test_a_checkpoint_of_a_later_format_is_not_taken_for_damaged(plan, stopped):
     manifest = stopped / "checkpoints" / "step_6" / "checkpoint.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="from a later Upslope"):
         plan(stopped)
 

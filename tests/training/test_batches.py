@@ -176,3 +176,10 @@ def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
         )
     with pytest.raises(UserError, match=r"data.long_rows was \"cut\""):
         plan_for(tmp_path / "other", *options, f"data.path={stored}/rows.jsonl", "data.long_rows=drop")
+
+
+def test_the_last_step_is_validated_though_dropped_rows_end_the_data(plan, tmp_path):
+    rows = [{"instruction": "1", "output": "2"}] * 4 + [{"instruction": "1" * 99, "output": "2"}]
+    options = f"data.path={write_jsonl(tmp_path / 'rows.jsonl', rows)} data.shuffle=false train.global_batch_size=2"
+    on_ranks(_train, plan("run", f"{options} data.validation_path=@b.jsonl stages=[train]"))
+    assert ["validation_loss" in row for row in read_metrics(tmp_path / "run")] == [False, True]
