@@ -189,7 +189,7 @@ def _lead(settings: Settings, launcher: Any) -> Job | None:
         with scratch_folder(settings.output_dir, is_claimed=not is_trial) as scratch:
             plan = plan_job(settings, placement, scratch, writes)
             folder = settings.output_dir / "slurm" / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
-            request = Request("upslope", placement.device, placement.layout, folder)
+            request = Request("upslope", placement.device, plan.placement.layout, folder)
             if settings.rehearse:
                 rehearse(plan, scratch, ranks.launch)
             elif submits and settings.dry_run:

@@ -20,6 +20,8 @@ model:
   _target_: models.building.stock_model
   name: null  # the preset's name
   path: null  # a hub id or a folder
+  vision_path: null  # a CLIP checkpoint, to be joined to the language model at path by a new projector
+  hub: huggingface  # or modelscope: where ids are looked up
   revision: null  # a branch, tag or commit of a hub id
   tokenizer_path: null  # null: the model's own
   pretrained: ${if_set:${model.path},true,false}
@@ -32,15 +34,28 @@ hardware:
   devices: null  # ranks a node; null: all of its accelerators, or the least that parallel.dp or a CPU layout needs
   node_devices: null  # how many a node has, for plans made away from it
   memory_gib: null  # of one device; null: ask the device
+  reserve_gib: null  # of that, for the driver and the collectives; null: by the kind of device and the layout
   peak_tflops: null  # of one device, for MFU; null: measure a large matrix product
+  link_gb_s: 100  # one device's rate to the others in its node, for parallel=auto
+  network_gb_s: 25  # and to other nodes
   env: {}  # environment variables for the job; your shell's own values win
   self_check: auto  # try each kernel against eager before training; auto: on accelerators
 
 parallel:
+  search: false  # true: take the quickest layout that fits, keeping the keys that you set
   tp: 1
   pp: 1
+  cp: 1
+  ep: 1  # of the dp x cp ranks
   dp: null  # null: the ranks left over
-  data_parallel: fsdp2
+  data_parallel: fsdp2  # or ddp, hsdp
+  shard_size: null  # hsdp: the ranks that share one copy; null: those in a node, or half of them on one node
+  reshard_after_forward: auto  # false keeps weights gathered for the whole step; auto: false under PP
+  offload_optimizer: false  # true: its state stays on the host
+  sequence_parallel: false  # true: TP splits the tokens between its blocks too
+  shard_tower: false  # true: TP splits a CLIP tower's layers too
+  virtual_stages: 1  # above 1: interleaved PP
+  stage_layers: null  # each stage's number of layers; null: balanced by cost
 
 data:
   path: null  # a file, folder, glob, .bin/.idx prefix or hub id, or a list of them; null: generated demo rows
@@ -61,7 +76,7 @@ data:
   validation_path: null
   validation_split: null  # of validation_path, or else of path
   validation_share: null  # of the rows, held out
-  template: null  # qwen, qwen3, llama3, glm4, llama2, vicuna_v1, plain or a Jinja file; null: the model's own
+  template: null  # qwen, qwen3, llama3, glm4, llama2, vicuna_v1, baichuan2, plain or a Jinja file; null: the model's own
   enable_thinking: null  # false removes reasoning, true trains on an empty block too; null: as the rows have it
   max_pixels: null  # of one image; null: the model's own limit
   max_length: 2048
@@ -79,7 +94,9 @@ train:
   global_batch_tokens: null  # in place of global_batch_size: as many samples as fit into this many tokens
   micro_batch_size: 1
   precision: auto  # bf16 (with fp32 master weights) on accelerators, fp32 on a CPU
-  recompute: auto  # none, vision or full; auto: vision where a tower trains
+  recompute: auto  # none, vision, selective or full; auto: vision where a tower trains
+  recompute_every: 1  # with selective or full: only every Nth decoder layer
+  router_bias_rate: 0.001  # DeepSeek-V3's step for evening out its experts' load
   max_grad_norm: 1.0  # null: no clipping
   deterministic: false
   log_steps: 1

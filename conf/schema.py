@@ -32,7 +32,7 @@ _RESUME_KEYWORDS = ("auto", "never")
 DeviceType = Literal["cpu", "cuda", "npu"]
 Part = Literal["vision", "projector", "language"]
 Precision = Literal["fp32", "bf16"]
-Recompute = Literal["none", "vision", "full"]
+Recompute = Literal["none", "vision", "selective", "full"]
 DataFormat = Literal[
     "auto", "text", "alpaca", "sharegpt", "llava", "sharegpt4v", "openai", "moss", "prompt",
     "GeneralPretrainHandler", "GeneralInstructionHandler", "MOSSInstructionHandler",
@@ -43,7 +43,7 @@ Column = Literal[
     "image", "images", "prompt", "answer", "chosen", "rejected", "chosen_messages", "rejected_messages",
     "role", "content",
 ]  # fmt: skip
-TemplateName = Literal["qwen", "qwen3", "llama3", "glm4", "llama2", "vicuna_v1", "plain"]
+TemplateName = Literal["qwen", "qwen3", "llama3", "glm4", "llama2", "vicuna_v1", "baichuan2", "plain"]
 _DATASET_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|gz|parquet|arrow|feather|[ct]sv|txt|bin|idx)$", re.IGNORECASE)
 
@@ -140,6 +140,8 @@ class Model(Section):
     target: str = Field(alias="_target_")
     name: str | None
     path: str | None
+    vision_path: str | None
+    hub: Literal["huggingface", "modelscope"]
     revision: str | None
     tokenizer_path: str | None
     pretrained: bool
@@ -153,7 +155,10 @@ class Hardware(Section):
     devices: Count | None
     node_devices: Count | None
     memory_gib: Positive | None
+    reserve_gib: NonNegative | None
     peak_tflops: Positive | None
+    link_gb_s: Positive
+    network_gb_s: Positive
     env: dict[str, EnvironmentValue]
     self_check: Literal["auto", True, False]
 
@@ -185,10 +190,20 @@ class Fp8(Section):
 
 
 class Parallel(Section):
+    search: bool
     tp: Count
     pp: Count
+    cp: Count
+    ep: Count
     dp: Count | None
-    data_parallel: Literal["fsdp2", "ddp"]
+    data_parallel: Literal["fsdp2", "ddp", "hsdp"]
+    shard_size: Count | None
+    reshard_after_forward: Literal["auto", True, False]
+    offload_optimizer: bool
+    sequence_parallel: bool
+    shard_tower: bool
+    virtual_stages: Count
+    stage_layers: list[Count] | None
 
 
 class Reading(Section):
@@ -266,6 +281,8 @@ class Train(Section):
     micro_batch_size: Count
     precision: Literal["auto", Precision]
     recompute: Annotated[Literal["auto", Recompute], BeforeValidator(_switch_to_recompute)]
+    recompute_every: Count
+    router_bias_rate: NonNegative
     max_grad_norm: Positive | None
     deterministic: bool
     log_steps: Count

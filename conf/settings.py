@@ -59,7 +59,7 @@ def _completed(config: DictConfig) -> Any:
     """The config.yaml of a run by an earlier release lacks the keys that came later."""
     defaults, completed = _read_defaults(), config.copy()
     with open_dict(completed):
-        for name in ("data", "train"):
+        for name in ("model", "hardware", "parallel", "data", "train"):
             if isinstance(section := completed.get(name), DictConfig):
                 section.update({key: value for key, value in defaults[name].items() if key not in section.keys()})  # noqa: SIM118 (`in` resolves)
     return completed

@@ -17,6 +17,7 @@ class Packer:
     max_length: int
     packing: bool
     work: Callable[[RowSize], float] = lambda size: size.tokens
+    count_step: int = 1  # the count is a multiple of this, as an interleaved schedule needs
 
     def deal(self, sizes: Sequence[RowSize]) -> list[list[Pack]]:
         """Each rank's micro-batches. All ranks get the same count, and an empty pack stands for a filler."""
@@ -27,6 +28,7 @@ class Packer:
             packs = [list(sizes[start : start + step]) for start in range(0, len(sizes), step)]
             shares = [packs[rank :: self.ranks] for rank in range(self.ranks)]
         count = max(self.least_count, *map(len, shares))
+        count += -count % self.count_step
         return [self._spread(packs, count) for packs in shares]
 
     @property

@@ -1,25 +1,40 @@
 """Builds a stock transformers model with no storage behind it."""
 
 import copy
+import importlib
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
 from hydra.utils import instantiate
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from torch import Tensor, nn
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
-from conf.errors import UserError
+from conf.errors import UserError, nearest
 from conf.schema import Part
-from models.families import family_of
+from models.families import FAMILIES, Family, family_of
+from ops.fp8 import whole_linear
+from parallel.tensor import showing
 
 
 def stock_model(config: PreTrainedConfig) -> Any:
     """The default `model._target_`."""
+    options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
+    if (family := FAMILIES.get(config.model_type)) and family.variant:
+        return importlib.import_module(family.variant).MODEL._from_config(config, **options)
     auto = AutoModelForImageTextToText if "vision_config" in config.sub_configs else AutoModelForCausalLM
-    return auto.from_config(config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
+    return auto.from_config(config, experts_implementation="eager", trust_remote_code=False, **options)
 
 
 def parse_config(config: dict[str, Any]) -> Any:
+    if variant := family_of(config).variant:
+        return importlib.import_module(variant).parse(copy.deepcopy(config))
+    if (name := str(config.get("model_type"))) not in CONFIG_MAPPING:
+        raise UserError(
+            f'The model\'s config.json has model_type "{name}", which transformers does not have (the nearest is '
+            f"{nearest(name, FAMILIES)}), and remote code is not run. Look for the model's release ending in -hf."
+        )
     try:
         return AutoConfig.for_model(**copy.deepcopy(config))
     except Exception as error:  # config classes validate with many kinds of error
@@ -34,13 +49,39 @@ def build_skeleton(target: str, config: dict[str, Any], freeze: Collection[Part]
     try:
         with torch.device("meta"):
             model = build(parsed)
-    except (ArithmeticError, AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise UserError(f"{target} cannot build the model ({error!r}). Check model.config.") from None
+    except (ArithmeticError, AssertionError, ImportError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise UserError(f"{target} cannot build the model ({repr(error)[:300]}). Check model.config.") from None
     family = family_of(config)
-    for name, module in model.named_modules():
-        if family.experts and name.endswith(family.experts):
-            # The same values in the same order, with gate and up on an axis of their own, so that TP can cut both.
-            module.gate_up_proj = torch.nn.Parameter(module.gate_up_proj.unflatten(1, (2, -1)))
+    _separate_parts(model, family)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(family.part_of(name) not in freeze)
     return model.train()
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """What a checkpoint holds: the parameters, and buffers such as a router's bias."""
+    # Not by state_dict, whose hooks would have FSDP2 reshard.
+    return dict(model.named_parameters()) | {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+def _separate_parts(model: Any, family: Family) -> None:
+    """The same values in the same order, with a fused weight's parts on an axis of their own, so that TP cuts each."""
+    for name, module in model.named_modules():
+        if parts := family.fused.get(name.rpartition(".")[2]):
+            module.weight = nn.Parameter(module.weight.unflatten(0, (parts, -1)))
+            module.forward = partial(whole_linear, module)
+        elif name.endswith(".experts") and isinstance(fused := getattr(module, "gate_up_proj", None), nn.Parameter):
+            experts, width, units = module.down_proj.shape
+            if fused.shape == (experts, 2 * units, width):
+                module.gate_up_proj = nn.Parameter(fused.unflatten(1, (2, -1)))
+                module.forward = partial(_stock_experts, module, module.forward)
+
+
+def _stock_experts(experts: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    with showing(experts, gate_up_proj=experts.gate_up_proj.flatten(1, 2)):
+        return forward(*args, **kwargs)

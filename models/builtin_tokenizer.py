@@ -46,17 +46,22 @@ def write_builtin_tokenizer(folder: Path, config: dict[str, Any]) -> dict[str, A
     (folder / "chat_template.jinja").write_text(_TEMPLATE)
     ids = {f"{name}_token_id": tokenizer.token_to_id(token) for name, token in _CONTROL_TOKENS.items()}
     stop_ids = {key: ids[key] for key in ("eos_token_id", "pad_token_id")}
-    files = {
+    files: dict[str, dict[str, Any]] = {
         "tokenizer_config": {"tokenizer_class": "PreTrainedTokenizerFast"}
         | {f"{name}_token": _CONTROL_TOKENS[name] for name in ("eos", "pad")},
         "generation_config": stop_ids,
     }
-    if "vision_config" in config:
+    if config.get("model_type") == "llava":
+        side = config["vision_config"].get("image_size", 224)
+        files["preprocessor_config"] = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
+    elif "vision_config" in config:
         files |= _processor_files(config["vision_config"])
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content, indent=2))
     if "vision_config" not in config:
         return stop_ids | {"bos_token_id": None}
+    if config.get("model_type") == "llava":
+        return {"image_token_index": ids["image_token_id"]}
     return {key: value for key, value in ids.items() if key.startswith(("vision", "image", "video"))}
 
 

@@ -1,11 +1,10 @@
-"""A Hugging Face checkpoint's safetensors files: which tensor lies where, and whether they suit the model."""
+"""A Hugging Face checkpoint's files: which tensor lies where, and how to read a part of it."""
 
+import functools
 import json
-from collections import defaultdict
-from collections.abc import Sequence
+import pickle
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,122 +12,103 @@ from torch import Tensor
 
 from conf.errors import UserError
 
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
-_EXPERT_PARTS: dict[str, dict[str, tuple[int, ...]]] = {
-    "gate_up_proj": {"gate_proj": (0,), "up_proj": (1,)},
-    "down_proj": {"down_proj": ()},
+DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
 }
+_FIRST_FILES = ("model.safetensors", "pytorch_model.bin")  # each alone, or with an index
+Box = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     file: Path
-    name: str
+    key: str  # in that file
+    name: str  # in an export
     shape: tuple[int, ...]
     dtype: str
+    scales: "StoredTensor | None" = None  # one for each block of an FP8 weight
+    block: tuple[int, ...] = ()
     place: tuple[int, ...] = ()  # the index of this tensor in its parameter, which may hold all of a layer's experts
+    parts: int = 1  # stored one after the other, where the model gives them an axis of their own
+    is_transposed: bool = False
 
-    def read(self, box: tuple[slice, ...]) -> Tensor:
-        if len(box) > len(self.shape):
-            # Gate and up are stored one after the other, and have an axis of their own in the model.
-            experts, _, units, inputs = box
-            halves = (slice(start + units.start, start + units.stop) for start in (0, self.shape[1] // 2))
-            return torch.stack([self.read((experts, half, inputs)) for half in halves], 1)
+    def read(self, box: Box = ()) -> Tensor:
+        """A part of the tensor as it is stored. An FP8 weight comes in bf16."""
+        if self.file.suffix == ".bin":
+            return _open_pickled(self.file)[self.key][box].clone()
         # Opened for each read: the pages of a mapped file count as this process's memory until it is closed.
         with safe_open(self.file, "pt") as file:
-            return file.get_slice(self.name)[box]
+            values = file.get_slice(self.key)[box] if box else file.get_tensor(self.key)
+        if self.scales is None:
+            return values
+        scales, edges = self.scales.read().float(), (*box, slice(0, None), slice(0, None))
+        for axis, (edge, size, side) in enumerate(zip(edges, self.shape, self.block, strict=False)):
+            scales = scales.index_select(axis, torch.arange(size)[edge] // side)
+        return (values.float() * scales).bfloat16()
 
-    def read_into(self, shard: Tensor, box: tuple[slice, ...]) -> None:
+    def read_into(self, shard: Tensor, box: Box) -> None:
         """Fill what this tensor has of `shard`, which is the `box` of its parameter."""
         edges = list(zip(self.place, box, strict=False))
         if shard.numel() and all(edge.start <= index < edge.stop for index, edge in edges):
-            shard[tuple(index - edge.start for index, edge in edges)].copy_(self.read(box[len(edges) :]))
+            shard[tuple(index - edge.start for index, edge in edges)].copy_(self._read_own(box[len(edges) :]))
 
-
-@dataclass(frozen=True)
-class StoredWeights:
-    by_parameter: dict[str, list[StoredTensor]]  # a tied weight may be stored under both names, and experts one by one
-    unused: list[str]
+    def _read_own(self, box: Box) -> Tensor:
+        if self.parts > 1:
+            *outer, parts, units, inputs = box
+            size, single = self.shape[-1 if self.is_transposed else -2] // self.parts, replace(self, parts=1)
+            starts = range(parts.start * size, parts.stop * size, size)
+            rows = (slice(start + units.start, start + units.stop) for start in starts)
+            return torch.stack([single._read_own((*outer, own, inputs)) for own in rows], -3)
+        return self.read((*box[:-2], box[-1], box[-2])).mT if self.is_transposed else self.read(box)
 
 
 def has_weights(folder: Path) -> bool:
-    return any(folder.glob("model*.safetensors"))
+    return any((folder / f"{name}{index}").exists() for name in _FIRST_FILES for index in ("", ".index.json"))
 
 
-def list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
-    if not index.exists() and not single.exists():
+def list_tensors(folder: Path, fp8_block: tuple[int, ...] = ()) -> dict[str, StoredTensor]:
+    if not has_weights(folder):
         raise UserError(
-            f"model.path: {folder} has no model.safetensors. Download the weights, convert .bin files with "
-            "transformers' save_pretrained, or set model.pretrained=false to start from random weights."
+            f"model.path: {folder} has no model.safetensors or pytorch_model.bin. Download the weights, "
+            "or set model.pretrained=false to start from random ones."
         )
-    tensors = {}
-    path = index
+    candidates = (folder / f"{name}{index}" for name in _FIRST_FILES for index in ("", ".index.json"))
+    path, tensors = next(path for path in candidates if path.exists()), dict[str, StoredTensor]()
     try:
-        names = [single.name] if single.exists() else sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        for path in (folder / name for name in names):
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a mapping)
-                    stored = file.get_slice(name)
-                    tensors[name] = StoredTensor(path, name, tuple(stored.get_shape()), stored.get_dtype())
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        raise UserError(f"model.path: {path} is missing or damaged ({error}). Download it again.") from None
+        names = set(json.loads(path.read_bytes())["weight_map"].values()) if path.suffix == ".json" else {path.name}
+        for path in (folder / name for name in sorted(names)):
+            tensors |= {key: StoredTensor(path, key, key, *header) for key, header in _read_headers(path).items()}
+    except (OSError, SafetensorError, ValueError, KeyError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise UserError(f"model.path: {path} is missing or damaged ({str(error)[:200]}). Download it again.") from None
+    for key in [key for key in tensors if fp8_block and f"{key}_scale_inv" in tensors]:
+        scales = tensors.pop(f"{key}_scale_inv")
+        blocks = tuple(-(-size // side) for size, side in zip(tensors[key].shape, fp8_block, strict=False))
+        if scales.shape != blocks or len(blocks) != len(tensors[key].shape):
+            raise UserError(f"model.path: {key} does not have one scale for each block of {list(fp8_block)}.")
+        tensors[key] = replace(tensors[key], dtype="BF16", scales=scales, block=fp8_block)
     return tensors
 
 
-def match_weights(model: Any, tensors: dict[str, StoredTensor]) -> StoredWeights:
-    """Find each of a whole model's parameters among the stored tensors."""
-    names = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names[parameter].append(name)
-    by_parameter = {}
-    for parameter, aliases in names.items():
-        # A checkpoint of the bare decoder lacks the prefix.
-        spellings = dict.fromkeys([*aliases, aliases[0].removeprefix(f"{model.base_model_prefix}.")])
-        places: dict[str, tuple[int, ...]]
-        places = {name: () for name in spellings if name in tensors} or expert_places(aliases[0], parameter)
-        by_parameter[aliases[0]] = [
-            _fitted(tensors, name, place, parameter) for name, place in (places or {aliases[0]: ()}).items()
-        ]
-    used = {stored.name for found in by_parameter.values() for stored in found}
-    return StoredWeights(by_parameter, [name for name in tensors if name not in used and "inv_freq" not in name])
+def _read_headers(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
+    if path.suffix == ".bin":
+        return {key: (tuple(t.shape), DTYPE_NAMES.get(t.dtype, "")) for key, t in _open_pickled(path).items()}
+    with safe_open(path, "pt") as file:
+        slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a mapping)
+        return {key: (tuple(stored.get_shape()), stored.get_dtype()) for key, stored in slices.items()}
 
 
-def expert_places(name: str, parameter: Tensor) -> dict[str, tuple[int, ...]]:
-    """The names under which a parameter's experts are published one by one, and their places in it."""
-    module, _, kind = name.rpartition(".")
-    parts = _EXPERT_PARTS.get(kind, {}) if module.endswith(".experts") else {}
-    return {
-        f"{module}.{expert}.{part}.weight": (expert, *place)
-        for part, place in parts.items()
-        for expert in range(len(parameter))
-    }
+def _open_pickled(path: Path) -> dict[str, Tensor]:
+    """Mapped, and with no code run. Baichuan2, Vicuna and CLIP are published in this form alone."""
+    return _load_pickled(path, path.stat().st_mtime_ns)
 
 
-def stock_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
-    is_split = name.endswith(".experts.gate_up_proj") and len(shape) == 4
-    return (shape[0], 2 * shape[2], shape[3]) if is_split else tuple(shape)
-
-
-def _fitted(tensors: dict[str, StoredTensor], name: str, place: tuple[int, ...], parameter: Tensor) -> StoredTensor:
-    if name not in tensors:
-        raise UserError(f"model.path: the checkpoint has no tensor {name}. Check model.config and the files.")
-    stored, shape = tensors[name], stock_shape(name, parameter.shape)[len(place) :]
-    if stored.shape != shape or stored.dtype not in _FLOAT_TYPES:
-        raise UserError(
-            f"model.path: {name} is {stored.dtype} {list(stored.shape)} in the checkpoint, but the "
-            f"model needs floats of {list(shape)}. Check model.config, or set model.pretrained=false."
-        )
-    return replace(stored, place=place)
-
-
-def tied_copies_differ(weights: StoredWeights) -> bool:
-    """Whether a weight that the config ties is stored twice with different values. `from_pretrained` then unties it."""
-    rows = 4096
-    return any(
-        not torch.equal(first.read((slice(start, start + rows),)), other.read((slice(start, start + rows),)))
-        for first, *others in weights.by_parameter.values()
-        for other in others
-        if not other.place
-        for start in range(0, first.shape[0], rows)
-    )
+@functools.lru_cache(maxsize=1)
+def _load_pickled(path: Path, _: int) -> dict[str, Tensor]:
+    return dict(torch.load(path, "cpu", weights_only=True, mmap=True))

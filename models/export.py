@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,25 +13,30 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from models.checkpoint_files import StoredWeights, expert_places, stock_shape
+from models.checkpoint_files import DTYPE_NAMES, StoredTensor
+from models.matching import stock_shape
 from models.processing import copy_processing_files, write_json
 from models.saved_runs import Weight, unfinished
 from models.source import Source
 
 MAX_FILE_BYTES = 5 * 10**9
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+PASSED_ON = "model-passed-on.safetensors"  # tensors that the model has no place for
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 @dataclass(frozen=True)
 class _Piece:
-    """One tensor of the export: a parameter, or one expert's part of it."""
+    """One tensor of the export: a weight, or one expert's part of it."""
 
-    parameter: str
+    weight: str
     place: tuple[int, ...]
     shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_transposed: bool = False
 
-    def bytes(self, dtype: torch.dtype) -> int:
-        return math.prod(self.shape) * dtype.itemsize
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -43,26 +48,27 @@ class Writers:
     writes: bool = True  # one rank of each stage does; the others only help to gather
 
 
-def describe_weights(model: Any, stored: StoredWeights | None) -> dict[str, Weight]:
-    """A whole model's parameters, under the names that they were stored with, or else are published with."""
-    weights = {}
-    for name, parameter in model.named_parameters():
-        places = expert_places(name, parameter) or {name: ()}
-        if stored is not None:
-            places = {tensor.name: tensor.place for tensor in stored.by_parameter[name]}
-        weights[name] = Weight(shape=tuple(parameter.shape), places=places)
-    return weights
-
-
 def write_model_files(source: Source, architecture: str, folder: Path) -> None:
     """All of an export but its weights."""
     folder.mkdir()
     write_json(folder / "config.json", {"architectures": [architecture]} | source.config)
     if source.folder:
         # Nothing more: a template of the model's own could outrank the one that was trained on.
-        copy_processing_files(source.folder, folder, ("generation_config.json",))
+        # A model that transformers lacks keeps its own code, for whoever loads the export.
+        copy_processing_files(
+            source.folder, folder, ("generation_config.json", *["*.py"] * bool(source.family.variant))
+        )
     assert source.tokenizer_folder is not None
     copy_processing_files(source.tokenizer_folder, folder)
+
+
+def write_passed_on(tensors: Sequence[StoredTensor], folder: Path) -> None:
+    """Beside the model's files, so that a checkpoint's export needs no source."""
+    if tensors and not (folder / PASSED_ON).exists():
+        stored = {tensor.name: tensor for tensor in tensors}
+        pieces = {name: _Piece(name, (), tensor.shape, _DTYPES[tensor.dtype]) for name, tensor in stored.items()}
+        with (folder / PASSED_ON).open("wb") as file:
+            _write_safetensors(file, pieces, lambda piece: stored[piece.weight].read())
 
 
 def export_model(
@@ -82,18 +88,24 @@ def export_model(
         shutil.rmtree(partial, ignore_errors=True)
         shutil.copytree(model_files, partial)
     files = _split_into_files(weights, dtype)
-    sizes = [{name: piece.bytes(dtype) for name, piece in file.items()} for file in files]
+    sizes = [{name: piece.bytes for name, piece in file.items()} for file in files]
     by_stage = [listing for listing in writers.exchange(sizes if writers.writes else None) if listing is not None]
     all_sizes = [file for listing in by_stage for file in listing]
     names = [f"model-{number:05d}-of-{len(all_sizes):05d}.safetensors" for number in range(1, len(all_sizes) + 1)]
+    if (model_files / PASSED_ON).exists():
+        names, all_sizes = [*names, PASSED_ON], [*all_sizes, _read_sizes(model_files / PASSED_ON)]
     if len(names) == 1:
         names = ["model.safetensors"]
 
     # One buffer for all: the host's allocator does not always reuse freed ones, and would grow by the whole model.
     buffer = like.new_empty(max(math.prod(weight.shape) for weight in weights.values()))
+
+    def read_whole(piece: _Piece) -> Tensor:
+        return read(piece.weight, buffer if piece.dtype == dtype else like.new_empty(piece.bytes, dtype=piece.dtype))
+
     for name, pieces in zip(names[sum(map(len, by_stage[: writers.stage])) :], files, strict=False):
         with (partial / name).open("wb") if writers.writes else nullcontext() as file:
-            _write_safetensors(file, pieces, read, buffer)
+            _write_safetensors(file, pieces, read_whole)
     writers.exchange("written")
 
     if leads:
@@ -117,24 +129,33 @@ def _split_into_files(weights: Mapping[str, Weight], dtype: torch.dtype) -> list
     room = 0
     for parameter, weight in weights.items():
         for name, place in weight.places.items():
-            piece = _Piece(parameter, place, stock_shape(name, weight.shape)[len(place) :])
-            if piece.bytes(dtype) > room:
+            shape = stock_shape(name, weight.shape)[len(place) :]
+            shape = (shape[0], shape[2], shape[1]) if weight.is_transposed else shape
+            piece = _Piece(
+                parameter, place, shape, _DTYPES[weight.dtype] if weight.dtype else dtype, weight.is_transposed
+            )
+            if piece.bytes > room:
                 files.append({})
                 room = MAX_FILE_BYTES
             files[-1][name] = piece
-            room -= piece.bytes(dtype)
+            room -= piece.bytes
     return files
 
 
-def _write_safetensors(
-    file: BinaryIO | None, pieces: dict[str, _Piece], read: Callable[[str, Tensor], Tensor], buffer: Tensor
-) -> None:
+def _read_sizes(path: Path) -> dict[str, int]:
+    with path.open("rb") as file:
+        header = json.loads(file.read(struct.unpack("<Q", file.read(8))[0]))
+    del header["__metadata__"]
+    return {name: entry["data_offsets"][1] - entry["data_offsets"][0] for name, entry in header.items()}
+
+
+def _write_safetensors(file: BinaryIO | None, pieces: dict[str, _Piece], read: Callable[[_Piece], Tensor]) -> None:
     """The safetensors library wants a whole file's tensors in memory at once, so this writes the format itself."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    offset, dtype = 0, buffer.dtype
+    offset = 0
     for name, piece in pieces.items():
-        end = offset + piece.bytes(dtype)
-        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": piece.shape, "data_offsets": [offset, end]}
+        end = offset + piece.bytes
+        header[name] = {"dtype": DTYPE_NAMES[piece.dtype], "shape": piece.shape, "data_offsets": [offset, end]}
         offset = end
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
@@ -142,10 +163,12 @@ def _write_safetensors(
         file.write(struct.pack("<Q", len(encoded)) + encoded)
     gathered = None
     for piece in pieces.values():
-        if piece.parameter != gathered:
-            gathered, whole = piece.parameter, read(piece.parameter, buffer)
+        if piece.weight != gathered:
+            gathered, whole = piece.weight, read(piece)
         if file:
-            file.write(whole[piece.place].cpu().flatten().view(torch.uint8).numpy().data)
+            values = whole[piece.place].cpu()
+            values = values.flatten(1, -2).mT if piece.is_transposed else values
+            file.write(values.flatten().view(torch.uint8).numpy().data)
 
 
 def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:

@@ -1,21 +1,23 @@
 """What Upslope must know of each model family: module names and shard rules. Reading it imports no torch."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
-from conf.errors import UserError, nearest
+from conf.errors import UserError
 from conf.schema import Part
 
 TINY_WIDTH = 64
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # a config has one of these keys
 
 
 @dataclass(frozen=True)
 class Block:
-    """A tensor-parallel block in a decoder layer."""
+    """A tensor-parallel part of a layer, by the last names of its projections."""
 
-    columns: tuple[str, ...]  # projections split by output
-    row: str  # the projection split by input, which ends the block
+    columns: tuple[str, ...]  # split by output
+    rows: tuple[str, ...]  # split by input
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Tower:
     adapter: str  # the class that turns pictures into this family's inputs and features
     tiny: Mapping[str, Any]  # the sizes in vision_config for a rehearsal's twin
     injections: str | None = None  # the list in vision_config with an entry for each decoder layer that gets features
+    blocks: Mapping[str, Block] = field(default_factory=dict)  # for parallel.shard_tower
 
     @property
     def roots(self) -> list[str]:
@@ -33,36 +36,47 @@ class Tower:
         return [self.module, *(name for name in self.projector if not name.startswith(f"{self.module}."))]
 
 
-_ATTENTION = Block(("q_proj", "k_proj", "v_proj"), "o_proj")
-_MLP = Block(("gate_proj", "up_proj"), "down_proj")
+_ATTENTION = Block(("q_proj", "k_proj", "v_proj"), ("o_proj",))
+_MLP = Block(("gate_proj", "up_proj", "gate_up_proj"), ("down_proj",))  # with experts, their router and shared ones
+_BLOCKS = {"self_attn": _ATTENTION, "mlp": _MLP}
 
 
 @dataclass(frozen=True)
 class Family:
     decoder: str = "model"  # the module that holds embed_tokens, layers and norm
-    blocks: Mapping[str, Block] = field(default_factory=lambda: {"self_attn": _ATTENTION, "mlp": _MLP})
-    head_norms: tuple[str, ...] = ()  # norms in a layer that see only one rank's heads
+    blocks: Mapping[str, Block] = field(default_factory=lambda: _BLOCKS)
+    fused: Mapping[str, int] = field(default_factory=dict)  # projections that hold several, and how many
     zero_centred_norms: bool = False
-    experts: str | None = None  # in a layer that has them, in place of the "mlp" block
+    interleaved_rotary: bool = False
+    experts: str | None = None  # in a layer that has them
     router: str | None = None
+    router_bias: str | None = None  # the router's buffer that is moved against its experts' load
     tower: Tower | None = None
+    renames: tuple[tuple[str, str], ...] = ()  # a part of a weight's name here, and in files; the published one first
+    stored_experts: tuple[str, str, str] | Literal["transposed"] = ("gate_proj", "up_proj", "down_proj")
+    variant: str | None = None  # the module that builds a model which transformers lacks
+    is_described: bool = True  # if not, the model runs whole, by its own code
 
     @property
     def embedding(self) -> str:
         return f"{self.decoder}.embed_tokens"
 
-    def layer_of(self, parameter: str) -> int | None:
-        inside = parameter.removeprefix(f"{self.decoder}.layers.")
-        return None if inside == parameter else int(inside.partition(".")[0])
+    def layer_of(self, name: str) -> int | None:
+        inside = name.removeprefix(f"{self.decoder}.layers.")
+        return None if inside == name else int(inside.partition(".")[0])
 
-    def is_split_by_tp(self, parameter: str) -> bool:
-        if self.layer_of(parameter) is None:
+    def block_of(self, name: str, shard_tower: bool = False) -> Block | None:
+        """The tensor-parallel block that a weight or a module lies in."""
+        in_tower = shard_tower and self.tower is not None and name.startswith(f"{self.tower.layers}.")
+        blocks = self.tower.blocks if self.tower and in_tower else self.blocks
+        match = re.search(r"\.\d+\.(\w+)\.", name) if in_tower or self.layer_of(name) is not None else None
+        return blocks.get(match[1]) if match else None
+
+    def is_split_by_tp(self, parameter: str, shard_tower: bool = False) -> bool:
+        if (block := self.block_of(parameter, shard_tower)) is None:
             return parameter in (f"{self.embedding}.weight", "lm_head.weight")
-        return self.is_of_experts(parameter) or any(
-            parameter.endswith(f".{name}.{block.row}.weight")
-            or any(f".{name}.{column}." in parameter for column in block.columns)
-            for name, block in self.blocks.items()
-        )
+        *_, module, kind = parameter.split(".")
+        return self.is_of_experts(parameter) or module in block.columns or (module in block.rows and kind == "weight")
 
     def is_of_experts(self, parameter: str) -> bool:
         return self.experts is not None and f".{self.experts}." in parameter
@@ -73,33 +87,93 @@ class Family:
         return "vision" if self.tower and parameter.startswith(f"{self.tower.module}.") else "language"
 
 
-_QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+_MOE: dict[str, Any] = {"experts": "mlp.experts", "router": "mlp.gate"}
+_TINY_TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 _QWEN_TOWER = Tower(
     module="model.visual",
     layers="model.visual.blocks",
     projector=("model.visual.merger",),
-    adapter="models.vision.qwen3_vl.QwenVision",
+    adapter="models.vision.qwen.Qwen3Vision",
     tiny={"hidden_size": 32, "intermediate_size": 48, "depth": 2, "num_heads": 2, "out_hidden_size": TINY_WIDTH},
+)
+_QWEN2_VL = Family(
+    decoder="model.language_model",
+    renames=(("model.language_model.", "model."), ("model.visual.", "visual.")),
+    tower=replace(
+        _QWEN_TOWER,
+        adapter="models.vision.qwen.QwenVision",
+        tiny={"embed_dim": 32, "depth": 2, "num_heads": 2, "hidden_size": TINY_WIDTH},
+    ),
+)
+_QWEN3_VL = Family(
+    decoder="model.language_model",
+    tower=replace(
+        _QWEN_TOWER,
+        projector=("model.visual.merger", "model.visual.deepstack_merger_list"),
+        adapter="models.vision.qwen.DeepStackVision",
+        injections="deepstack_visual_indexes",
+    ),
+)
+_QWEN3_5_TEXT = Family(
+    blocks=_BLOCKS | {"linear_attn": Block(("in_proj_z", "in_proj_b", "in_proj_a"), ("out_proj",))},
+    zero_centred_norms=True,
+)
+_QWEN3_5 = replace(_QWEN3_5_TEXT, decoder="model.language_model", tower=_QWEN_TOWER)
+_GLM = Family(fused={"gate_up_proj": 2}, interleaved_rotary=True)
+_DEEPSEEK = Family(
+    blocks=_BLOCKS | {"self_attn": Block(("q_proj", "q_b_proj", "kv_b_proj"), ("o_proj",))},
+    interleaved_rotary=True,
+    **_MOE,
 )
 
 FAMILIES = {
     "llama": Family(),
+    "mistral": Family(),
+    "mixtral": Family(renames=((".mlp.", ".block_sparse_moe."),), stored_experts=("w1", "w3", "w2"), **_MOE),
     "qwen2": Family(),
-    "qwen3": Family(head_norms=_QK_NORMS),
-    "qwen3_moe": Family(head_norms=_QK_NORMS, experts="mlp.experts", router="mlp.gate"),
-    "qwen3_vl": Family(
-        decoder="model.language_model",
-        head_norms=_QK_NORMS,
+    "qwen3": Family(),
+    "qwen3_moe": Family(**_MOE),
+    "qwen2_vl": _QWEN2_VL,
+    "qwen2_5_vl": replace(
+        _QWEN2_VL,
         tower=replace(
             _QWEN_TOWER,
-            projector=("model.visual.merger", "model.visual.deepstack_merger_list"),
-            adapter="models.vision.qwen3_vl.DeepStackVision",
-            injections="deepstack_visual_indexes",
+            adapter="models.vision.qwen.WindowedVision",
+            tiny={**_QWEN_TOWER.tiny, "fullatt_block_indexes": [1]},
         ),
     ),
-    # TP replicates the delta nets: their projection and convolution hold queries, keys and values in one tensor.
-    "qwen3_5": Family(decoder="model.language_model", head_norms=_QK_NORMS, zero_centred_norms=True, tower=_QWEN_TOWER),
-    "qwen3_5_text": Family(head_norms=_QK_NORMS, zero_centred_norms=True),
+    "qwen3_vl": _QWEN3_VL,
+    "qwen3_vl_moe": replace(_QWEN3_VL, stored_experts="transposed", **_MOE),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5_TEXT,
+    "qwen3_5_moe": replace(_QWEN3_5, **_MOE),
+    "qwen3_5_moe_text": replace(_QWEN3_5_TEXT, **_MOE),
+    "glm": _GLM,
+    "glm4": _GLM,
+    "deepseek_v2": _DEEPSEEK,
+    "deepseek_v3": replace(_DEEPSEEK, router_bias="e_score_correction_bias"),
+    "baichuan": Family(
+        blocks=_BLOCKS | {"self_attn": Block(("W_pack",), ("o_proj",))}, fused={"W_pack": 3}, variant="models.baichuan"
+    ),
+    "llava": Family(
+        decoder="model.language_model",
+        renames=(
+            ("model.language_model.", "language_model.model."),
+            ("lm_head.", "language_model.lm_head."),
+            ("model.multi_modal_projector.", "multi_modal_projector."),
+            ("model.vision_tower.", "vision_tower.vision_model."),
+            ("model.vision_tower.", "vision_tower."),
+            ("model.vision_tower.", "model.vision_tower.vision_model."),
+        ),
+        tower=Tower(
+            module="model.vision_tower",
+            layers="model.vision_tower.encoder.layers",
+            projector=("model.multi_modal_projector",),
+            adapter="models.vision.llava.LlavaVision",
+            tiny=_TINY_TOWER | {"attention_dropout": 0.0},
+            blocks={"self_attn": Block(_ATTENTION.columns, ("out_proj",)), "mlp": Block(("fc1",), ("fc2",))},
+        ),
+    ),
     "idefics3": Family(
         decoder="model.text_model",
         tower=Tower(
@@ -107,27 +181,35 @@ FAMILIES = {
             layers="model.vision_model.encoder.layers",
             projector=("model.connector",),
             adapter="models.vision.idefics3.Idefics3Vision",
-            tiny={"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
-            | {"attention_dropout": 0.0},
+            tiny=_TINY_TOWER | {"attention_dropout": 0.0},
         ),
     ),
 }
+_UNDESCRIBED = Family(blocks={}, is_described=False)
+_DECODERS_UNDER_A_TOWER = {"idefics3": ("llama",), "llava": ("llama", "mistral", "qwen2", "qwen3")}
 
 
 def balancing_weight(family: Family, text_config: Any) -> float:
     """The load-balancing loss's weight. As in stock transformers, `output_router_logits` switches it on."""
-    return text_config.router_aux_loss_coef if family.experts and text_config.output_router_logits else 0.0
+    if not (family.experts and text_config.output_router_logits):
+        return 0.0
+    if hasattr(text_config, "router_aux_loss_coef"):
+        return float(text_config.router_aux_loss_coef)
+    if family.router_bias or not hasattr(text_config, "aux_loss_alpha"):
+        raise UserError("This model has no load-balancing loss. Set model.config.output_router_logits=false.")
+    return float(text_config.aux_loss_alpha / text_config.num_experts_per_tok)  # DeepSeek-V2 counts shares of choices
 
 
 def family_of(config: Mapping[str, Any]) -> Family:
     model_type = str(config.get("model_type"))
-    if model_type not in FAMILIES:
-        raise UserError(
-            f'The model\'s config.json has model_type "{model_type}", which is not supported (the nearest is '
-            f"{nearest(model_type, FAMILIES)}). Set model.path to a model of one of: {', '.join(FAMILIES)}."
-        )
-    if model_type == "idefics3" and config.get("text_config", {}).get("model_type", "llama") != "llama":
-        raise UserError("Idefics3 is supported with a Llama decoder only. Set model.path to such a model.")
     if config.get("quantization_config"):
         raise UserError("The model's weights are quantised. Set model.path to its unquantised release.")
-    return FAMILIES[model_type]
+    if model_type not in FAMILIES and "vision_config" in config:
+        known = ", ".join(name for name, family in FAMILIES.items() if family.tower)
+        raise UserError(f'The vision model "{model_type}" is not supported. Set model.path to one of: {known}.')
+    decoder = (config.get("text_config") or {}).get("model_type", "llama")
+    if decoder not in (allowed := _DECODERS_UNDER_A_TOWER.get(model_type, (decoder,))):
+        raise UserError(f"{model_type} is supported with these decoders: {', '.join(allowed)}. Set model.path to one.")
+    if model_type == "llava" and not str(config.get("vision_config", {}).get("model_type", "clip")).startswith("clip"):
+        raise UserError("LLaVA is supported with a CLIP tower only. Set model.path or model.vision_path to one.")
+    return FAMILIES.get(model_type, _UNDESCRIBED)

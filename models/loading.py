@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from models.checkpoint_files import StoredWeights
+from models.building import stored_tensors
+from models.matching import StoredWeights
 from ops.randomness import seed_everything
 from parallel.shards import local, local_box
 
@@ -18,17 +19,20 @@ def fill_model(
     model: nn.Module, skeleton: Any, weights: StoredWeights | None, seed: int, with_parameters: bool
 ) -> None:
     """Read this rank's share of `weights`, or draw random ones. `skeleton` is the whole model on the meta device."""
+    kept = stored_tensors(model)
     for name, module in model.named_modules():
-        parameters = dict(module.named_parameters(recurse=False)) if with_parameters else {}
-        # Rotary frequencies are in no checkpoint.
-        computed: dict[str, torch.Tensor] = dict(module.named_buffers(recurse=False))
-        if weights is None:
-            computed |= parameters
-        else:
-            for key, parameter in parameters.items():
-                # A tied weight that is stored twice is read once.
-                for stored in {stored.place: stored for stored in weights.by_parameter[f"{name}.{key}"]}.values():
-                    stored.read_into(local(parameter), local_box(parameter))
+        computed: dict[str, torch.Tensor] = {}
+        for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            full_name = f"{name}.{key}".lstrip(".")
+            is_tied_copy = isinstance(tensor, nn.Parameter) and full_name not in kept
+            if is_tied_copy or (full_name in kept and not with_parameters):
+                continue
+            if weights is None or full_name not in weights.by_parameter:
+                computed[key] = tensor  # rotary frequencies, for one, are in no checkpoint
+                continue
+            # A tied weight that is stored twice is read once.
+            for stored in {stored.place: stored for stored in weights.by_parameter[full_name]}.values():
+                stored.read_into(local(tensor), local_box(tensor))
         if computed:
             # Seeded by name and drawn whole, so that no layout changes the values.
             seed_everything(seed, "initialise", name)
@@ -45,8 +49,8 @@ def _initialised(skeleton: Any, name: str, device: torch.device) -> Iterator[nn.
     """One module of the skeleton, given storage and its stock initial values for a moment."""
     module = skeleton.get_submodule(name).to_empty(device=device, recurse=False)
     for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-        tensor.fill_(torch.nan)
-    path = name.split(".")
+        tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
+    path = name.split(".") if name else []
     ancestors = (skeleton.get_submodule(".".join(path[:depth])) for depth in range(len(path), -1, -1))
     next(ancestor for ancestor in ancestors if isinstance(ancestor, PreTrainedModel))._init_weights(module)
     yield module

@@ -6,24 +6,31 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from models.families import Family
 from ops.eager.attention import Pattern
+from ops.heads import attend_fitted
 from ops.portable.patches import embed_patches
 from ops.registry import Kernels
+from parallel.context import to_own_heads, to_own_tokens
+from parallel.mesh import Mesh
 from parallel.shards import local
 
 
-def install_operators(model: Any, family: Family, kernels: Kernels) -> None:
+def install_operators(model: Any, family: Family, kernels: Kernels, splits_tokens: bool = False) -> None:
+    """`splits_tokens`: a layer sees only some of them, so transformers cannot make its own mask."""
+
     def kernel(operator: str) -> Any:
         return kernels[f"{operator}_implementation"].load()
 
     def is_changed(operator: str) -> bool:
         return kernels[f"{operator}_implementation"].name != "eager"
 
-    if is_changed("attn"):
+    text = model.config.get_text_config()
+    if is_changed("attn") or splits_tokens or getattr(text, "alibi", False):
         # Under a name with no mask function, transformers builds no mask. "flash" makes a tower pass all its images.
         name = "flash_" + kernels["attn_implementation"].path.replace(".", "_")
         AttentionInterface.register(name, partial(_attend, kernel("attn")))
@@ -37,12 +44,19 @@ def install_operators(model: Any, family: Family, kernels: Kernels) -> None:
             module.forward = partial(_norm, kernel("rms_norm"), module, family.zero_centred_norms)
         elif kind.endswith("RMSNormGated") and is_changed("rms_norm_gated"):
             module.forward = partial(_gated_norm, kernel("rms_norm_gated"), module)
-        elif hasattr(module, "gate_proj") and is_changed("swiglu_mlp"):
+        elif kind.endswith("MLP") and _is_gated(module) and is_changed("swiglu_mlp"):
             module.forward = partial(_mlp, kernel("swiglu_mlp"), module)
-        elif kind.endswith("Attention") and is_changed("rotary_pos_emb"):
-            adapters: dict[str, Any] = {"apply_rotary_pos_emb": _rotate, "apply_rotary_pos_emb_vision": _rotate_patches}
-            called = adapters.keys() & _stock_forward(module).__code__.co_names
-            _rebind(module, {name: partial(adapters[name], kernel("rotary_pos_emb")) for name in called})
+        elif kind.endswith("Attention"):
+            pairs = _rotate_pairs if family.interleaved_rotary and not hasattr(text, "rope_interleave") else _rotate
+            adapters: dict[str, Any] = {"apply_rotary_pos_emb": pairs, "apply_rotary_pos_emb_vision": _rotate_patches}
+            adapters = (
+                adapters | {"apply_rotary_pos_emb_interleave": _rotate_pairs} if is_changed("rotary_pos_emb") else {}
+            )
+            adapters["apply_rotary_emb"] = _rotate_by_real_parts  # an NPU has no complex numbers
+            if called := adapters.keys() & _stock_forward(module).__code__.co_names:
+                _rebind(module, {name: partial(adapters[name], kernel("rotary_pos_emb")) for name in called})
+        elif kind == "DeepseekV2RotaryEmbedding":
+            module.forward = partial(_real_parts, module)
         # The rest is replaced under eager too: stock code would leak between samples, or not take sharded weights.
         elif kind.endswith("Experts"):
             module.forward = partial(_experts, kernel("moe"), module)
@@ -82,18 +96,25 @@ def _attend(
     *,
     scaling: float,
     dropout: float = 0.0,
-    is_causal: bool = True,
+    is_causal: bool | None = None,
     sliding_window: int | None = None,
     sample_lengths: Sequence[int] | None = None,
     cu_seq_lens_q: Tensor | None = None,
+    slopes: Sequence[float] = (),
+    mesh: Mesh | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """A decoder names its samples' lengths. A tower gives its images' ends, on the host, or has one image a row."""
+    is_causal = bool(module.is_causal) if is_causal is None else is_causal
     if is_causal and sample_lengths is None:
         raise RuntimeError(f"{type(module).__name__} was not told where its packed samples end.")
     lengths = cu_seq_lens_q.diff().tolist() if cu_seq_lens_q is not None else list(sample_lengths or [query.shape[2]])
+    heads, group = [tensor.transpose(1, 2) for tensor in (query, key, value)], mesh.cp_group if mesh else None
+    query, key, value = [to_own_heads(tensor, group) for tensor in heads] if group else heads
+    first = (mesh.tp_rank * mesh.layout.cp + mesh.cp_rank) * query.shape[2] if mesh else 0
     pattern = Pattern(lengths, is_causal, scaling, sliding_window, dropout)
-    return kernel(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), pattern), None
+    output = attend_fitted(kernel, query, key, value, pattern, slopes[first : first + query.shape[2]])
+    return to_own_tokens(output, group) if group else output, None
 
 
 def _norm(kernel: Any, module: Any, zero_centred: bool, hidden: Tensor) -> Any:
@@ -104,7 +125,13 @@ def _gated_norm(kernel: Any, module: Any, hidden: Tensor, gate: Tensor) -> Any:
     return kernel(hidden, gate, module.weight, module.variance_epsilon)
 
 
+def _is_gated(mlp: nn.Module) -> bool:
+    return hasattr(mlp, "gate_proj") or hasattr(mlp, "gate_up_proj")
+
+
 def _mlp(kernel: Any, module: Any, hidden: Tensor) -> Any:
+    if hasattr(module, "gate_up_proj"):
+        return module.down_proj(kernel(*module.gate_up_proj(hidden).chunk(2, -1)))
     return module.down_proj(kernel(module.gate_proj(hidden), module.up_proj(hidden)))
 
 
@@ -114,6 +141,21 @@ def _rotate(kernel: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -
     return query.transpose(1, 2), key.transpose(1, 2)
 
 
+def _rotate_pairs(kernel: Any, query: Tensor, key: Tensor, *angles: Tensor) -> tuple[Tensor, Tensor]:
+    """Pairs that lie side by side. DeepSeek-V3's own code also reorders both results, which no score notices."""
+    cos, sin = (part.chunk(2, -1)[0].repeat_interleave(2, -1) for part in angles)
+    return _rotate(partial(kernel, interleaved=True), query, key, cos, sin)
+
+
+def _real_parts(rotary: Any, hidden: Tensor, position_ids: Tensor) -> Tensor:
+    angles = (position_ids[..., None].float() * rotary.inv_freq.float()).repeat(1, 1, 2)
+    return (torch.stack([angles.cos(), angles.sin()]) * rotary.attention_scaling).to(hidden.dtype)
+
+
+def _rotate_by_real_parts(kernel: Any, query: Tensor, key: Tensor, parts: Tensor) -> tuple[Tensor, Tensor]:
+    return _rotate_pairs(kernel, query, key, *parts)
+
+
 def _rotate_patches(kernel: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
     """In fp32, as the stock tower does it."""
     return tuple(turned[0].to(inputs[0].dtype) for turned in kernel(*(tensor.float()[None] for tensor in inputs)))
@@ -121,7 +163,7 @@ def _rotate_patches(kernel: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
 
 def _experts(kernel: Any, module: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Any:
     gate_up, down = local(module.gate_up_proj).flatten(1, 2), local(module.down_proj)
-    return kernel(hidden, chosen, shares, gate_up, down, module.act_fn)
+    return kernel(hidden, chosen, shares.to(hidden.dtype), gate_up, down, module.act_fn)
 
 
 def _convolve(

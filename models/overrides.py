@@ -20,12 +20,21 @@ def check_overrides(source: Source) -> None:
         old = {key.replace("rope_parameters", name) for name in _OLD_ROPE_KEYS}
         known = known - old if key in written else known | old
     known |= {f"{key}.{option}" for key in known if key.endswith(_ROPE_SECTIONS) for option in _ROPE_OPTIONS}
+    if "text_config" in overrides and "text_config" not in written:
+        known = {key for key in known if not key.startswith("text_config.")}  # one would replace all the flat keys
+        overrides.pop("text_config")
     for key in overrides:
         if key.rpartition(".")[2] in ("dtype", "torch_dtype"):
             raise UserError(f"model.config.{key} has no effect. Set train.precision, which the export follows too.")
         if key not in known:
             raise unknown_key(f"model.config.{key}", [f"model.config.{name}" for name in known])
-    _check_rope_takes_effect(overrides, _flatten(parse_config(source.config).to_dict()))
+    parsed = parse_config(source.config)
+    flat = _flatten(parsed.to_dict())
+    _check_rope_takes_effect(overrides, _flatten(parsed.get_text_config().to_dict()) | flat)
+    for key in (key for key in overrides if key.endswith(("router_aux_loss_coef", "aux_loss_alpha"))):
+        if overrides[key] and not getattr(parsed.get_text_config(), "output_router_logits", False):
+            switch = key.rpartition(".")[0] + "." * ("." in key) + "output_router_logits"
+            raise UserError(f"model.config.{key} has no effect by itself. Add model.config.{switch}=true.")
 
 
 def _check_rope_takes_effect(overrides: dict[str, Any], parsed: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from hydra.utils import get_class
-from transformers import AutoTokenizer, ProcessorMixin
+from transformers import AutoTokenizer, LlamaTokenizer, ProcessorMixin
 
 from conf.errors import UserError
 from conf.schema import Data, TemplateName
@@ -20,7 +20,7 @@ from models.families import family_of
 from models.vision.adapter import VisionAdapter
 
 _ADVICE = "Set model.tokenizer_path to a folder or hub id with this model's tokenizer and chat template."
-_CONTROL_TOKEN = re.compile(r"<\|\w+\|>|\[gMASK\]|<sop>")
+_CONTROL_TOKEN = re.compile(r"<\|\w+\|>|\[gMASK\]|<sop>|<reserved_\d+>")
 _FILES = (
     "tokenizer*",
     "vocab.*",
@@ -36,7 +36,7 @@ _FILES = (
 def load_encoder(folder: Path, config: dict[str, Any], keys: Data) -> tuple[SampleEncoder, VisionAdapter | None]:
     parsed, tower = parse_config(config), family_of(config).tower
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = _load_tokenizer(folder, config)
         if tower:
             # A vision model's template is its processor's, where that has one.
             template = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template")
@@ -66,6 +66,13 @@ def load_encoder(folder: Path, config: dict[str, Any], keys: Data) -> tuple[Samp
                 f"Choose one that suits it, of {', '.join(get_args(TemplateName))}."
             )
     return SampleEncoder(chat, vision, keys.max_length, keys.long_rows == "drop"), vision
+
+
+def _load_tokenizer(folder: Path, config: dict[str, Any]) -> Any:
+    if config["model_type"] != "baichuan" or not (folder / "tokenizer.model").exists():
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, config=parse_config(config))
+    # Its own class is remote code around a SentencePiece model, which adds no space and no start token.
+    return LlamaTokenizer.from_pretrained(folder, add_prefix_space=False, add_bos_token=False)
 
 
 def digest_tokenizing(folder: Path, chat: ChatTokenizer) -> str:

@@ -30,6 +30,8 @@ class Damaged(Exception):
 class Weight(BaseModel):
     shape: tuple[int, ...]
     places: dict[str, tuple[int, ...]]  # its names in Hugging Face files, each with the index that it stands for
+    is_transposed: bool = False  # in those files
+    dtype: str | None = None  # safetensors' name, for a buffer. A parameter takes the export's
 
 
 class Position(BaseModel):

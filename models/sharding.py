@@ -1,22 +1,35 @@
 """Turns a whole meta-device model into one rank's stage. The order of the steps matters, so it stands here once."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from conf.schema import Recompute
-from models.balancing import add_balancing_loss
+from models.balancing import watch_router
 from models.families import Family, balancing_weight
 from models.operators import install_operators
-from models.stage import Stage, cut_to_stage
+from models.stage import Stage, WholeModel, cut_to_stage
+from models.undescribed import find_layers, use_stock_attention
 from models.vision.adapter import VisionAdapter
 from ops.registry import Kernels
 from parallel.data_parallel import gather_once, shard_data_parallel
+from parallel.experts import shard_experts
 from parallel.mesh import Mesh
 from parallel.recompute import recompute_in_backward
-from parallel.tensor import separate_dropout, shard_block, shard_experts, shard_vocabulary
+from parallel.tensor import separate_dropout, shard_block, shard_delta_net, shard_vocabulary
+
+
+@dataclass(frozen=True)
+class Recomputation:
+    mode: Recompute
+    every: int = 1
+
+    def of_layer(self, index: int) -> Recompute:
+        """Of a decoder layer. In any mode but none, a tower's layers are recomputed whole."""
+        return self.mode if self.mode in ("selective", "full") and index % self.every == 0 else "none"
 
 
 def shard_model(
@@ -24,68 +37,99 @@ def shard_model(
     family: Family,
     vision: VisionAdapter | None,
     *,
-    layers: range,
+    chunks: list[range],
     mesh: Mesh,
     kernels: Kernels,
     dtype: torch.dtype,
-    recompute: Recompute,
+    recompute: Recomputation,
     fill: Callable[[nn.Module], None],
 ) -> Stage:
     """`fill` gives the model its values, once it is sharded and has storage."""
-    install_operators(model, family, kernels)
-    routers = _routers(model.get_submodule(family.decoder).layers, family)
-    head_name = cut_to_stage(model, family, layers, mesh.is_first_stage, mesh.is_last_stage)
-    predictions = kernels["cross_entropy_loss_implementation"].load()
-    stage = Stage(model, family, vision, predictions, head_name, mesh, dtype)
-    decoder = model.get_submodule(family.decoder)
-    decoder_layers = [decoder.layers[index] for index in layers]
-    tower = family.tower if mesh.is_first_stage else None
-    tower_layers = list(model.get_submodule(tower.layers)) if tower else []
-
     for parameter in model.parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)  # no update needs a master copy
+    if not family.is_described:
+        return _shard_whole(WholeModel(model, family, chunks, mesh, dtype), kernels, recompute, fill)
+    install_operators(model, family, kernels, splits_tokens=mesh.layout.sequence_shards > 1)
+    decoder = model.get_submodule(family.decoder)
+    all_routers = _find(decoder.layers, family.router)
+    stage = Stage(model, family, chunks, mesh, dtype)
+    stage.head_name = cut_to_stage(model, family, chunks, mesh.is_first_stage, mesh.is_last_stage)
+    stage.vision, stage.predictions = vision, kernels["cross_entropy_loss_implementation"].load()
+    layers = {index: decoder.layers[index] for chunk in chunks for index in chunk}
+    tower = family.tower if mesh.is_first_stage else None
+    tower_layers = list(model.get_submodule(tower.layers)) if tower else []
+
     if mesh.layout.tp > 1:
-        _shard_tensors(model, family, decoder_layers, mesh)
-    if routers and (weight := balancing_weight(family, model.config.get_text_config())):
-        stage.balancing_weight = weight / len(routers)
-        for layer, router in _routers(decoder_layers, family).items():
-            add_balancing_loss(layer, router, kernels["load_balancing_loss_implementation"].load())
-    for layer in {"none": [], "vision": tower_layers, "full": tower_layers + decoder_layers}[recompute]:
-        recompute_in_backward(layer)
+        _shard_tensors(model, family, list(layers.values()), tower_layers, mesh)
+    experts = list(_find(layers.values(), family.experts).values())
+    for module in experts:
+        shard_experts(module, mesh)
+    for layer, router in _find(layers.values(), family.router).items():
+        stage.balancing_weight = balancing_weight(family, model.config.get_text_config()) / len(all_routers)
+        watch_router(layer, router, kernels["load_balancing_loss_implementation"].load())
+    for module in tower_layers if recompute.mode != "none" else ():
+        recompute_in_backward(module)
+    for index, layer in layers.items():
+        norms = [module for name, module in layer.named_children() if name.endswith("norm")]
+        for module in {"full": [layer], "selective": [layer.mlp, *norms]}.get(recompute.of_layer(index), []):
+            recompute_in_backward(module)
 
     vision_units = [model.get_submodule(name) for name in tower.roots] if tower else []
-    units = tower_layers + vision_units + decoder_layers
+    units = [*tower_layers, *vision_units, *layers.values()]
     # The loss reads the head's weight without calling its module, so the root must gather it.
     if mesh.is_first_stage and not (stage.is_tied and mesh.is_last_stage):
         units.append(decoder.embed_tokens)
-    shard_data_parallel(stage, units, mesh, dtype)
+    shard_data_parallel(stage, units, experts if mesh.layout.ep > 1 else (), mesh, dtype)
     fill(stage.to_empty(device=mesh.device).model)
     for unit in vision_units:
         gather_once(unit)
     return stage
 
 
-def head_norm_parameters(stage: Stage) -> set[nn.Parameter]:
-    """The weights that TP replicates although each rank applies them to its own heads only."""
-    endings = tuple(f".{norm}.weight" for norm in stage.family.head_norms)
-    return {parameter for name, parameter in stage.model.named_parameters() if name.endswith(endings)}
+def partial_parameters(stage: Stage) -> set[nn.Parameter]:
+    """The weights of which each TP rank computes only a term of the gradient, if TP does not split them."""
+    family, layout = stage.family, stage.mesh.layout
+    return {
+        parameter
+        for name, parameter in stage.model.named_parameters()
+        if family.block_of(name, layout.shard_tower)
+        or (layout.sequence_parallel and family.part_of(name) == "language")
+    }
 
 
-def _shard_tensors(model: Any, family: Family, layers: list[nn.Module], mesh: Mesh) -> None:
+def _shard_whole(stage: Stage, kernels: Kernels, recompute: Recomputation, fill: Callable[[nn.Module], None]) -> Stage:
+    model = stage.model
+    use_stock_attention(model, kernels["attn_implementation"].name)
+    layers = find_layers(model, stage.family)
+    for layer in (layer for index, layer in enumerate(layers) if recompute.of_layer(index) == "full"):
+        recompute_in_backward(layer)
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    ties = {name: first_names[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+    shard_data_parallel(stage, layers, (), stage.mesh, stage.dtype)
+    stage.to_empty(device=stage.mesh.device)
+    for name, first in ties.items():  # giving storage has untied them
+        module, _, key = name.rpartition(".")
+        setattr(model.get_submodule(module), key, model.get_parameter(first))
+    fill(model)
+    return stage
+
+
+def _shard_tensors(model: Any, family: Family, layers: list[Any], tower_layers: list[Any], mesh: Mesh) -> None:
     for module in (model.get_submodule(family.decoder).embed_tokens, model.lm_head):
         if module is not None:
             shard_vocabulary(module, mesh)
-    for layer in layers:
-        modules = dict(layer.named_modules())
-        for name, block in family.blocks.items():
-            if f"{name}.{block.row}" in modules:
-                shard_block(modules[name], block.columns, block.row, mesh)
-        if family.experts in modules:
-            shard_experts(modules[family.experts], mesh)
-        if "self_attn" in modules and model.config.get_text_config().attention_dropout:
-            separate_dropout(modules["self_attn"], mesh)
+    groups = [(layers, family.blocks, model.config.get_text_config(), mesh.layout.sequence_parallel)]
+    if family.tower and mesh.layout.shard_tower:
+        groups.append((tower_layers, family.tower.blocks, model.config.vision_config, False))
+    for members, blocks, config, splits in groups:
+        for name, module in (child for layer in members for child in layer.named_children() if child[0] in blocks):
+            shard_block(module, blocks[name].columns, blocks[name].rows, mesh, splits)
+            if name == "linear_attn":
+                shard_delta_net(module, mesh)
+            elif name == "self_attn" and config.attention_dropout:
+                separate_dropout(module, mesh)
 
 
-def _routers(layers: list[nn.Module], family: Family) -> dict[nn.Module, nn.Module]:
-    return {layer: module for layer in layers for name, module in layer.named_modules() if name == family.router}
+def _find(layers: Any, wanted: str | None) -> dict[nn.Module, nn.Module]:
+    return {layer: module for layer in layers for name, module in layer.named_modules() if name == wanted}

@@ -1,6 +1,5 @@
 """Resolves `model.path` to files on this machine, once, before any rank starts. Imports no torch."""
 
-import functools
 import json
 import re
 from dataclasses import dataclass, replace
@@ -10,8 +9,8 @@ from typing import Any
 from conf.errors import UserError
 from conf.schema import Model
 from models.families import Family, family_of
+from models.hubs import SMALL_FILES, WEIGHT_FILES, download, find_cached
 
-_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -21,8 +20,11 @@ class Source:
     overrides: dict[str, Any]
     folder: Path | None  # None: the config is a preset's
     tokenizer_folder: Path | None  # None: the built-in tokenizer stands in
-    revision: str | None  # the commit, for a hub id
+    revision: str | None  # the commit, for a Hugging Face id
     tokenizer_revision: str | None
+    vision_folder: Path | None = None  # of a tower from another checkpoint
+    own_tokenizer_folder: Path | None = None  # the language model's, once the tower's processor has joined it
+    fp8_block: tuple[int, ...] = ()  # of the stored weights, which are read into bf16
 
     @property
     def config(self) -> dict[str, Any]:
@@ -40,35 +42,63 @@ def merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
 
 def find_source(model: Model, offline: bool) -> Source:
     """Find the config and the tokenizer. `offline` prefers a preset's architecture to any download."""
-    if model.path is None:
-        if model.pretrained or model.revision or model.architecture is None:
-            key = "model.revision" if model.revision else "model.pretrained=true"
-            raise UserError(f"{key} needs model.path. Set it to a hub id or a folder.")
-        folder = None
-    else:
-        has_preset = model.architecture is not None and model.name != "demo"
-        from_scratch = not model.pretrained and model.tokenizer_path is not None
-        folder = _locate("model.path", model.path, model.revision, optional=has_preset and (offline or from_scratch))
-    tokenizer_folder = folder
+    has_preset = model.architecture is not None and model.name != "demo"
+    optional = has_preset and (offline or (not model.pretrained and model.tokenizer_path is not None))
+    if model.path is None and (model.pretrained or model.revision or model.vision_path or model.architecture is None):
+        key = (
+            "model.revision"
+            if model.revision
+            else "model.vision_path"
+            if model.vision_path
+            else "model.pretrained=true"
+        )
+        raise UserError(f"{key} needs model.path. Set it to a hub id or a folder.")
+    folder = tokenizer_folder = _locate(model, "path", model.revision, optional)
     if model.tokenizer_path is not None:
-        tokenizer_folder = _locate("model.tokenizer_path", model.tokenizer_path, None, optional=False)
-    config = _read_config(folder) if folder else model.architecture or {}
-    revisions = _commit(model.path, folder), _commit(model.tokenizer_path or model.path, tokenizer_folder)
-    return Source(config, model.config, folder, tokenizer_folder, *revisions)
+        tokenizer_folder = _locate(model, "tokenizer_path", None, optional=False)
+    config = _read_config(folder) if folder else dict(model.architecture or {})
+    revisions = _commit(model, model.path, folder), _commit(model, model.tokenizer_path or model.path, tokenizer_folder)
+    quantisation, block = config.get("quantization_config"), ()
+    if (
+        isinstance(quantisation, dict)
+        and quantisation.get("quant_method") == "fp8"
+        and quantisation.get("weight_block_size")
+    ):
+        block = tuple(config.pop("quantization_config")["weight_block_size"])
+    vision_folder = _locate(model, "vision_path", None, optional)
+    if model.vision_path:
+        config = _assemble_config(model, config if folder else None, vision_folder)
+        tokenizer_folder = vision_folder and tokenizer_folder
+    return Source(config, model.config, folder, tokenizer_folder, *revisions, vision_folder, fp8_block=block)
 
 
 def fetch_weights(model: Model, source: Source) -> Source:
     """Download a hub model's weights, at the commit that its config came from."""
-    if source.revision is None or model.path is None:
-        return source
-    return replace(source, folder=_download("model.path", model.path, source.revision, ("model*.safetensors",)))
+
+    def fetch(key: str, folder: Path | None, revision: str | None) -> Path | None:
+        path = getattr(model, key)
+        for pattern in WEIGHT_FILES if path and not is_folder(path) else ():
+            folder = download(f"model.{key}", model.hub, path, _commit(model, path, folder) or revision, (pattern,))
+            if any(folder.glob(pattern)):
+                break
+        return folder
+
+    folders = fetch("path", source.folder, model.revision), fetch("vision_path", source.vision_folder, None)
+    return replace(source, folder=folders[0], vision_folder=folders[1])
 
 
-def _commit(path: str | None, folder: Path | None) -> str | None:
-    return folder.name if path and folder and not Path(path).expanduser().is_dir() else None
+def is_folder(path: str) -> bool:
+    return Path(path).expanduser().is_dir()
 
 
-def _locate(key: str, path: str, revision: str | None, optional: bool) -> Path | None:
+def _commit(model: Model, path: str | None, folder: Path | None) -> str | None:
+    return folder.name if model.hub == "huggingface" and path and folder and not is_folder(path) else None
+
+
+def _locate(model: Model, name: str, revision: str | None, optional: bool) -> Path | None:
+    key, path = f"model.{name}", getattr(model, name)
+    if path is None:
+        return None
     folder = Path(path).expanduser()
     if folder.is_dir():
         if revision:
@@ -78,27 +108,26 @@ def _locate(key: str, path: str, revision: str | None, optional: bool) -> Path |
         raise UserError(f"{key}: {path} is a file. Name the folder that holds config.json and the tokenizer.")
     if not _HUB_ID.fullmatch(path):
         raise UserError(f"{key}: there is no folder {path}, and it is not a hub id such as Qwen/Qwen3-8B.")
-    return _cached(path, revision) if optional else _download(key, path, revision, _SMALL_FILES)
+    return find_cached(model.hub, path, revision) if optional else download(key, model.hub, path, revision, SMALL_FILES)
 
 
-def _cached(hub_id: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    files = [try_to_load_from_cache(hub_id, name, revision=revision) for name in ("config.json", "tokenizer.json")]
-    return Path(str(files[0])).parent if all(isinstance(file, str) for file in files) else None
-
-
-@functools.cache  # a branch may move, and the checks, the plan and a sweep's jobs must see one commit
-def _download(key: str, hub_id: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=[*patterns], ignore_patterns=["*/*"]))
-    except Exception as error:  # the hub client, its HTTP library and the disk each raise their own kinds
-        raise UserError(
-            f"{key}: {hub_id} is not a folder, and could not be downloaded ({str(error).strip().splitlines()[0]}). "
-            f"Check the name and your access (HF_TOKEN), or download it elsewhere and set {key} to the folder."
-        ) from None
+def _assemble_config(model: Model, text: dict[str, Any] | None, vision_folder: Path | None) -> dict[str, Any]:
+    """A preset stands in for a checkpoint that is not at hand."""
+    preset = model.architecture or {}
+    text = text or preset.get("text_config", preset)
+    if "vision_config" in text:
+        raise UserError("model.path has a vision tower of its own. Set model.vision_path=null.")
+    vision = _read_config(vision_folder) if vision_folder else preset.get("vision_config")
+    if not vision or not str(vision.get("model_type")).startswith("clip"):
+        raise UserError(f"model.vision_path: {model.vision_path} is not a CLIP checkpoint on this machine. Name one.")
+    vision = vision.get("vision_config", vision) | {"model_type": "clip_vision_model"}
+    return {
+        "model_type": "llava",
+        "text_config": text,
+        "vision_config": vision,
+        "tie_word_embeddings": text.get("tie_word_embeddings", False),
+        "image_seq_length": (vision.get("image_size", 224) // vision.get("patch_size", 32)) ** 2,
+    }
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """The part of a stock model that one pipeline stage runs. Without PP, that is all of it."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,26 +11,30 @@ from torch import Tensor, nn
 
 from data.batch import Batch
 from models.balancing import Balance
+from models.building import stored_tensors
 from models.families import Family
+from models.shares import Share, take_share
 from models.vision.adapter import VisionAdapter
+from ops.collectives import join_tokens
 from ops.fp8 import DelayedScaling
-from ops.predictions import Head, Predictions
+from ops.predictions import FromLogits, Head, Joined, Predictions
 from parallel.mesh import Mesh
 from parallel.pipeline import OtherStageLayer
 from parallel.shards import local, local_box
+from parallel.tensor import showing
 
 Score = Callable[[Predictions, Batch], Tensor]
 
 
-def cut_to_stage(model: Any, family: Family, layers: range, first: bool, last: bool) -> str:
-    """Remove what other stages own, and return the name of the module whose weight is the output head.
+def cut_to_stage(model: Any, family: Family, chunks: list[range], first: bool, last: bool) -> str:
+    """Remove what other ranks own, and return the name of the module whose weight is the output head.
 
     A tied model keeps its embedding alone, on the last stage too. One weight with one name cannot come apart.
     """
     decoder = model.get_submodule(family.decoder)
     tied = model.lm_head.weight is decoder.embed_tokens.weight
     for index in range(len(decoder.layers)):
-        if index not in layers:
+        if not any(index in chunk for chunk in chunks):
             decoder.layers[index] = OtherStageLayer()
     removed = []
     if not first and family.tower:
@@ -46,80 +52,118 @@ def cut_to_stage(model: Any, family: Family, layers: range, first: bool, last: b
 
 
 class Stage(nn.Module):
-    """`model` is the stock class, and its weights keep their names."""
+    """`model` is the stock class, and its weights keep their names. `chunks` are the layers of each virtual stage."""
 
-    def __init__(
-        self,
-        model: Any,
-        family: Family,
-        vision: VisionAdapter | None,
-        predictions: type[Predictions],
-        head_name: str,
-        mesh: Mesh,
-        dtype: torch.dtype,
-    ) -> None:
+    def __init__(self, model: Any, family: Family, chunks: list[range], mesh: Mesh, dtype: torch.dtype) -> None:
         super().__init__()
-        self.model, self.family, self.vision, self.mesh, self.dtype = model, family, vision, mesh, dtype
-        self.predictions, self.head_name = predictions, head_name
+        self.model, self.family, self.chunks, self.mesh, self.dtype = model, family, chunks, mesh, dtype
         self.width = model.config.get_text_config().hidden_size
-        self.batches: Sequence[Batch] = ()
-        self.buffer_tokens = 0
+        self.head_name = ""
+        self.vision: VisionAdapter | None = None
+        self.predictions: type[Predictions] = FromLogits
         self.fp8: DelayedScaling | None = None
         self.balancing_weight = 0.0  # of one layer's loss
-        self.balances: list[Balance] = []
+        self.router_bias_rate = 0.0
+        # Of the step at hand.
+        self.batches: Sequence[Batch] = ()
+        self.buffer_tokens = 0
+        self.balances: dict[int, Balance] = {}
         self.step_tokens: int | None = None
         self.score: Score
-        self.before_micro_batch: Callable[[int], None]
+        self.before_micro_batch: Callable[..., None]
 
     @property
     def is_tied(self) -> bool:
         return self.head_name == self.family.embedding
 
-    @property
-    def holds_tied_copy(self) -> bool:
-        """Whether this stage's embedding is the last stage's second copy of the first stage's."""
-        return self.is_tied and self.mesh.is_last_stage and not self.mesh.is_first_stage
+    def own_weights(self) -> dict[str, Tensor]:
+        """This rank's parameters and stored buffers. Over all stages, each of the model's appears once."""
+        weights = stored_tensors(self.model)
+        if self.is_tied and self.mesh.is_last_stage and not self.mesh.is_first_stage:
+            del weights[f"{self.head_name}.weight"]  # a second copy of the first stage's
+        return weights
 
     def own_parameters(self) -> dict[str, nn.Parameter]:
-        """This stage's weights. Over all stages, each of the model's weights appears once."""
-        parameters = dict(self.model.named_parameters())
-        if self.holds_tied_copy:
-            del parameters[f"{self.head_name}.weight"]
-        return parameters
+        return {name: weight for name, weight in self.own_weights().items() if isinstance(weight, nn.Parameter)}
 
     def load_step(
-        self, batches: Sequence[Batch], score: Score, before_micro_batch: Callable[[int], None], tokens: int | None
+        self, batches: Sequence[Batch], score: Score, before_micro_batch: Callable[..., None], tokens: int | None
     ) -> None:
         """`tokens` are the whole step's, on all ranks, and divide the load-balancing loss. None leaves that out."""
-        self.step_tokens, self.balances = tokens, []
+        self.step_tokens, self.balances = tokens, {}
         self.batches, self.score, self.before_micro_batch = batches, score, before_micro_batch
-        self.buffer_tokens = max(batch.input_ids.numel() for batch in batches)
+        self.buffer_tokens = -(-max(batch.input_ids.numel() for batch in batches) // self.mesh.layout.sequence_shards)
 
-    def forward(self, received: Tensor | None = None, *, index: Tensor | int) -> Tensor:
+    def forward(self, received: Tensor | None = None, *, index: Tensor | int, chunk: int = 0) -> Tensor:
         """Run one micro-batch. The last stage returns its score, and the others what the next stage receives."""
-        self.before_micro_batch(int(index))
-        batch = self.batches[int(index)].to(self.mesh.device)
-        decoder = self.model.get_submodule(self.family.decoder)
-        tokens = batch.input_ids.numel()
-        if self.mesh.is_first_stage:
+        index, mesh = int(index), self.mesh
+        self.before_micro_batch(index, *[chunk] * bool(chunk))
+        share, decoder = take_share(self.batches[index], mesh), self.model.get_submodule(self.family.decoder)
+        batch, is_last = share.batch, mesh.is_last_stage and chunk == len(self.chunks) - 1
+        if mesh.is_first_stage and not chunk:
             inputs: dict[str, Any] = {"inputs_embeds": decoder.embed_tokens(batch.input_ids)}
             if self.vision and batch.pixels:
-                inputs = self.vision.embed(self.model, inputs["inputs_embeds"], batch.pixels, batch.image_places)
+                inputs = self.vision.embed(self.model, inputs["inputs_embeds"], batch.pixels, share.places)
         else:
             assert received is not None
-            inputs = {"inputs_embeds": received[:tokens].view(*batch.input_ids.shape, -1)}
-        if self.balancing_weight:
+            inputs = {"inputs_embeds": received[: share.shape[0] * share.shape[1]].view(*share.shape, -1)}
+        if self.family.experts:
             inputs["output_router_logits"] = False  # the stock recorder would keep them all
-        if self.balancing_weight and self.step_tokens:
-            self.balances.append(Balance.of(batch, self.balancing_weight / self.step_tokens))
-            inputs["balance"] = self.balances[-1]
+        if self.step_tokens and (self.balancing_weight or self.router_bias_rate):
+            # Every TP rank computes the loss, and their gradients are summed.
+            weight = self.balancing_weight / self.step_tokens / mesh.layout.tp
+            balance = self.balances.get(index) or Balance.of(batch.sample_spans, share.tokens, weight, mesh.cp_group)
+            inputs["balance"] = self.balances[index] = balance
         # A mask or a cache would switch off transformers' detection of packed samples.
-        output = decoder(
-            **inputs, position_ids=batch.position_ids, sample_lengths=batch.sample_lengths, use_cache=False
-        )
+        with self._only(decoder, chunk, is_last):
+            output = decoder(
+                **inputs,
+                position_ids=batch.position_ids,
+                sample_lengths=batch.sample_lengths,
+                mesh=mesh,
+                use_cache=False,
+            )
+        if is_last:
+            return self._score(output.last_hidden_state, share, self.batches[index])
         hidden = output.last_hidden_state.flatten(0, 1)
-        if not self.mesh.is_last_stage:
-            return F.pad(hidden, (0, 0, 0, self.buffer_tokens - tokens))
-        weight = self.model.get_submodule(self.head_name).weight
-        head = Head(local(weight), local_box(weight)[0].start, len(weight), self.mesh.tp_group)
-        return self.score(self.predictions(hidden.index_select(0, batch.label_places), batch.targets, head), batch)
+        return F.pad(hidden, (0, 0, 0, self.buffer_tokens - len(hidden)))
+
+    @contextmanager
+    def _only(self, decoder: Any, chunk: int, is_last: bool) -> Iterator[None]:
+        if len(self.chunks) == 1:
+            yield
+            return
+        layers = [layer if n in self.chunks[chunk] else OtherStageLayer() for n, layer in enumerate(decoder.layers)]
+        with showing(decoder, layers=layers, norm=decoder.norm if is_last else nn.Identity()):
+            yield
+
+    def _score(self, hidden: Tensor, share: Share, whole: Batch) -> Tensor:
+        mesh, batch, module = self.mesh, share.batch, self.model.get_submodule(self.head_name)
+        hidden = join_tokens(hidden, mesh.tp_group) if mesh.tp_group and mesh.layout.sequence_parallel else hidden
+        weight = getattr(module, "effective", lambda weight: weight)(local(module.weight))
+        head = Head(weight, local_box(module.weight)[0].start, len(module.weight), mesh.tp_group)
+        predictions = self.predictions(hidden.flatten(0, 1).index_select(0, batch.label_places), batch.targets, head)
+        if mesh.layout.sequence_shards > 1:
+            batch = whole.to(mesh.device)  # a task sees the whole micro-batch under any layout
+        if mesh.cp_group:
+            predictions = Joined(predictions.hidden, batch.targets, head, predictions, share.first_label, mesh.cp_group)
+        return self.score(predictions, batch)
+
+
+class WholeModel(Stage):
+    """A family with no description runs by its own code, head and all: some scale or cap their logits."""
+
+    def forward(self, received: Tensor | None = None, *, index: Tensor | int, chunk: int = 0) -> Tensor:
+        self.before_micro_batch(int(index))
+        batch = self.batches[int(index)].to(self.mesh.device)
+        logits = run_whole(self.model, batch.input_ids, batch.position_ids, batch.label_places)
+        return self.score(FromLogits(logits, batch.targets, Head(logits, 0, logits.shape[1], None)), batch)
+
+
+def run_whole(model: Any, ids: Tensor, positions: Tensor, places: Tensor) -> Tensor:
+    """The logits at `places` among the flattened tokens."""
+    takes = inspect.signature(model.forward).parameters
+    options = {"use_cache": False} | ({"position_ids": positions} if "position_ids" in takes else {})
+    if "logits_to_keep" in takes and len(ids) == 1 and len(places):
+        return model(input_ids=ids, logits_to_keep=places, **options).logits[0]
+    return model(input_ids=ids, **options).logits.flatten(0, 1).index_select(0, places)

@@ -35,11 +35,11 @@ class DelayedScaling(nn.Module):
         self.amax = torch.zeros(len(layers), 3, device=device)
         for index, layer in enumerate(layers):
             # Views, so that the model's state has them by the layer's name, and one update serves all.
-            layer.register_buffer("fp8_scales", self.scales[index])
-            layer.register_buffer("fp8_amax_history", self.history[index])
+            layer.register_buffer("fp8_scales", self.scales[index], persistent=False)
+            layer.register_buffer("fp8_amax_history", self.history[index], persistent=False)
             vars(layer)["product"] = partial(_Product.apply, self, index)
             if "forward" not in vars(layer):  # TP has its own, which calls `linear` too
-                layer.forward = partial(_whole_linear, layer)
+                layer.forward = partial(whole_linear, layer)
 
     @torch.no_grad()
     def end_step(self, number: int, groups: Sequence[dist.ProcessGroup]) -> None:
@@ -69,13 +69,14 @@ class DelayedScaling(nn.Module):
 
 def linear(layer: nn.Module, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, in FP8 for a layer that has scales. `weight` and `bias` may be one rank's part."""
+    weight = weight.flatten(0, -2)  # a fused weight's parts have an axis of their own
     if "product" not in vars(layer):
         return F.linear(hidden, weight, bias)
     output = vars(layer)["product"](hidden.flatten(0, -2), weight).unflatten(0, hidden.shape[:-1])
     return output if bias is None else output + bias
 
 
-def _whole_linear(layer: Any, hidden: Tensor) -> Tensor:
+def whole_linear(layer: Any, hidden: Tensor) -> Tensor:
     return linear(layer, hidden, layer.weight, layer.bias)
 
 

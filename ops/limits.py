@@ -51,6 +51,10 @@ def liger(_: Traits, __: Found) -> str | None:
     return missing_package("liger-kernel", "0.8.7")
 
 
+def liger_rotary(model: Traits, device: Found) -> str | None:
+    return "it has no interleaved pairs" if model.interleaved_rotary else liger(model, device)
+
+
 def liger_swiglu(model: Traits, device: Found) -> str | None:
     return liger(model, device) or silu_only(model, device)
 

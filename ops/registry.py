@@ -56,7 +56,7 @@ KERNELS: dict[str, list[Kernel]] = {
     "rotary_pos_emb_implementation": [
         Kernel("eager", "eager.pointwise.rotate"),
         Kernel("npu", "npu.pointwise.rotate", ("npu",), limits.npu_rotary),
-        Kernel("liger_kernel", "cuda.liger.rotate", ("cuda",), limits.liger),
+        Kernel("liger_kernel", "cuda.liger.rotate", ("cuda",), limits.liger_rotary),
     ],
     "swiglu_mlp_implementation": [
         Kernel("eager", "eager.pointwise.swiglu"),

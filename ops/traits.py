@@ -43,6 +43,8 @@ class Traits:
     tower: Heads | None
     experts: Experts | None
     delta_net: DeltaNet | None
+    interleaved_rotary: bool = False
+    alibi: bool = False
 
     @property
     def all_heads(self) -> list[Heads]:
@@ -54,6 +56,7 @@ class Traits:
             {
                 "moe_implementation": self.experts,
                 "load_balancing_loss_implementation": self.experts,
+                "rotary_pos_emb_implementation": not self.alibi,
                 "swiglu_mlp_implementation": self.mlp_width,
                 "rms_norm_gated_implementation": self.delta_net,
                 "causal_conv1d_implementation": self.delta_net,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ops.device import DTYPES
 from ops.eager.attention import Pattern
+from ops.heads import alibi_slopes, attend_fitted
 from ops.predictions import Head
 from ops.traits import Heads, Traits
 
@@ -39,6 +41,10 @@ class Trial:
             return results | {f"the gradient of {name}": value for name, value in zip(leaves, gradients, strict=True)}
 
         return run
+
+
+def _rotate(angles: Tensor, options: dict[str, bool], kernel: Any, query: Tensor, key: Tensor) -> Any:
+    return kernel(query, key, angles.cos().to(query), angles.sin().to(query), **options)
 
 
 def _pattern(like: Tensor) -> Tensor:
@@ -75,7 +81,8 @@ class Trials:
             pattern = Pattern(self.lengths, is_causal, heads.size**-0.5, window)
             counts = {"the queries": heads.count, "the keys": heads.shared, "the values": heads.shared}
             inputs = {what: self._tokens(count, heads.size) for what, count in counts.items()}
-            yield Trial(name, inputs, lambda kernel, *inputs, pattern=pattern: kernel(*inputs, pattern))
+            slopes = alibi_slopes(heads.count) if model.alibi else ()
+            yield Trial(name, inputs, partial(attend_fitted, pattern=pattern, slopes=slopes))
 
     def _rotary_pos_emb(self) -> Iterator[Trial]:
         for name, heads in zip(("text", "vision"), self.model.all_heads, strict=False):
@@ -85,8 +92,9 @@ class Trials:
             inputs["the keys"] = self._tokens(heads.shared, heads.size)
             if name == "vision":
                 inputs = {what: tensor.float() for what, tensor in inputs.items()}
-            angles = 3 * self._tokens(heads.rotary_size // 2).repeat(1, 1, 2)
-            yield Trial(name, inputs, lambda kernel, q, k, a=angles: kernel(q, k, a.cos().to(q), a.sin().to(q)))
+            pairs, interleaved = 3 * self._tokens(heads.rotary_size // 2), self.model.interleaved_rotary
+            angles = pairs.repeat_interleave(2, -1) if interleaved else pairs.repeat(1, 1, 2)
+            yield Trial(name, inputs, partial(_rotate, angles, {"interleaved": True} if interleaved else {}))
 
     def _rms_norm(self) -> Iterator[Trial]:
         model = self.model

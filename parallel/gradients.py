@@ -17,8 +17,8 @@ _BUCKET_ELEMENTS = 2**25
 def reduce_tp_replicas(parameters: Iterable[nn.Parameter], partial: Collection[nn.Parameter], mesh: Mesh) -> None:
     """Reduce the gradients of the weights that TP does not split.
 
-    The `partial` ones saw only this rank's heads, and are summed. The others are equal in theory. They are
-    averaged all the same, because kernels that add in varying order would let the replicas drift apart.
+    The `partial` ones saw only this rank's heads, units or tokens, and are summed. The others are equal in theory.
+    They are averaged all the same, because kernels that add in varying order would let the replicas drift apart.
     """
     if mesh.tp_group is None:
         return

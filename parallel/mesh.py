@@ -4,21 +4,34 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
 
 from conf.layout import Layout
 
-_AXES = ("pp", "dp_replicate", "dp_shard", "cp", "tp")
+_AXES = ("pp", "dp_replicate", "dp_shard", "tp")
+_EXPERT_AXES = ("pp", "dp_replicate", "dp_shard", "ep", "tp")
 
 
 class Mesh:
+    """For the weights, CP's ranks are data-parallel ones. EP cuts those again, for the experts' weights alone."""
+
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self.layout = layout
         self.device = device
-        shape = (layout.pp, layout.dp // layout.dp_shard, layout.dp_shard, layout.cp, layout.tp)
-        self.devices = init_device_mesh(device.type, shape, mesh_dim_names=_AXES)
-        self.pp_rank, replica, shard, _, self.tp_rank = (self.devices.get_local_rank(axis) for axis in _AXES)
-        self.dp_rank = replica * layout.dp_shard + shard
+        shape = (layout.pp, layout.data_ranks // layout.dp_shard, layout.dp_shard, layout.tp)
+        self.devices = self.expert_devices = init_device_mesh(device.type, shape, mesh_dim_names=_AXES)
+        self.pp_rank, replica, shard, self.tp_rank = (self.devices.get_local_rank(axis) for axis in _AXES)
+        self.data_rank = replica * layout.dp_shard + shard
+        self.dp_rank, self.cp_rank = divmod(self.data_rank, layout.cp)
+        self.leads_stage = self.data_rank == self.tp_rank == 0
+        self.cp_group: dist.ProcessGroup | None = None
+        if layout.cp > 1:
+            peers = self.devices.mesh.reshape(-1, layout.cp, layout.tp).transpose(1, 2).flatten(0, 1)
+            self.cp_group, _ = dist.new_subgroups_by_enumeration(peers.tolist())
+        if layout.ep > 1:
+            replicas = layout.data_ranks // layout.expert_shard // layout.ep
+            sizes = (layout.pp, replicas, layout.expert_shard, layout.ep, layout.tp)
+            self.expert_devices = init_device_mesh(device.type, sizes, mesh_dim_names=_EXPERT_AXES)
         self.is_first_stage = self.pp_rank == 0
         self.is_last_stage = self.pp_rank == layout.pp - 1
         self.tp_group = self.devices.get_group("tp") if layout.tp > 1 else None
@@ -28,10 +41,6 @@ class Mesh:
         if layout.pp > 1:
             pairs = self.devices.mesh[[0, -1]].flatten(1).T.tolist()
             self.end_stages_group, _ = dist.new_subgroups_by_enumeration(pairs)
-
-    @property
-    def dp(self) -> DeviceMesh:
-        return self.devices["dp_shard"] if self.layout.dp == self.layout.dp_shard else self.devices[_AXES[1:3]]
 
     @property
     def stage_groups(self) -> list[dist.ProcessGroup]:

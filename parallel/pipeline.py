@@ -1,15 +1,17 @@
-"""Pipeline parallelism: torch's 1F1B schedule over micro-batches of any length.
+"""Pipeline parallelism: torch's 1F1B schedules, plain and interleaved, over micro-batches of any length.
 
 Every stage holds the micro-batches already, so the schedule hands out only their indices. Its buffers have
 one shape, so what travels is padded to the step's longest micro-batch and the schedule is rebuilt each step.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
+from parallel.data_parallel import reducing_once
 from parallel.mesh import Mesh
 
 
@@ -20,24 +22,36 @@ class OtherStageLayer(nn.Module):
         return hidden_states
 
 
+class _Chunk(nn.Module):
+    """One of a rank's virtual stages. They share one FSDP2 root, which the schedule therefore must not see."""
+
+    def __init__(self, stage: nn.Module, chunk: int) -> None:
+        super().__init__()
+        self.forward = partial(stage, chunk=chunk)
+
+
 def run_pipeline(stage: nn.Module, count: int, buffer: Tensor, mesh: Mesh, backward: bool) -> None:
-    """Call `stage(received, index=...)` for `count` micro-batches. The last stage returns each one's loss.
+    """Call `stage(received, index=..., chunk=...)` for `count` micro-batches. The last stage returns each one's loss.
 
     `buffer` is a meta tensor with the shape and dtype of what one stage sends to the next.
     """
-    indices = torch.arange(count)
+    layout, indices = mesh.layout, torch.arange(count)
     buffer = buffer.requires_grad_(backward)
     loss = torch.empty((), device="meta", requires_grad=backward)
-    pipeline_stage = PipelineStage(
-        stage,
-        mesh.pp_rank,
-        mesh.layout.pp,
-        mesh.device,
-        input_args=(indices[:1] if mesh.is_first_stage else buffer,),
-        output_args=(loss if mesh.is_last_stage else buffer,),
-        group=mesh.devices.get_group("pp"),
-    )
-    schedule = Schedule1F1B(pipeline_stage, count, loss_fn=lambda loss, _: loss, scale_grads=False)
+    chunks: list[Any] = [
+        PipelineStage(
+            _Chunk(stage, chunk),
+            number,
+            layout.stages,
+            mesh.device,
+            input_args=(buffer if number else indices[:1],),
+            output_args=(loss if number == layout.stages - 1 else buffer,),
+            group=mesh.devices.get_group("pp"),
+        )
+        for chunk, number in enumerate(range(mesh.pp_rank, layout.stages, layout.pp))
+    ]
+    make: Any = partial(ScheduleInterleaved1F1B, chunks) if len(chunks) > 1 else partial(Schedule1F1B, chunks[0])
+    schedule = make(count, loss_fn=lambda loss, _: loss, scale_grads=False)
     run = schedule.step if backward else schedule.eval
-    inputs = (indices,) if mesh.is_first_stage else ()
-    run(*inputs, index=indices, target=indices, return_outputs=False)
+    with reducing_once(stage, mesh):
+        run(*[indices] * mesh.is_first_stage, index=indices, target=indices, return_outputs=False)

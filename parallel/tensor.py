@@ -5,6 +5,8 @@ with one collective at each end of a block: DTensor's own dispatch would plan ev
 every new pack length, and would reduce a block's input gradient once per projection.
 """
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,31 +16,63 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from ops import fp8
-from ops.collectives import enter_shards, sum_shards
+from ops.collectives import enter_shards, gather_for_shards, sum_and_split, sum_shards
 from parallel.mesh import Mesh
 from parallel.shards import chunk_bounds, local
 
 
-def shard_block(block: nn.Module, columns: tuple[str, ...], row: str, mesh: Mesh) -> None:
-    """Split a block whose `columns` projections fan out from its input and whose `row` projection ends it."""
-    for name in columns:
-        linear = block.get_submodule(name)
-        _shard(linear, "weight", 0, mesh)
-        if linear.bias is not None:
-            _shard(linear, "bias", 0, mesh)
-        linear.forward = partial(_column_forward, linear)
-    last = block.get_submodule(row)
-    _shard(last, "weight", 1, mesh)
-    last.forward = partial(_row_forward, last, mesh)
-    block.register_forward_pre_hook(partial(_enter_block, mesh), with_kwargs=True)
+def shard_block(block: nn.Module, columns: Collection[str], rows: Collection[str], mesh: Mesh, splits: bool) -> None:
+    """Split a block's `columns` projections by output and its `rows` by input. `splits`: tokens are split outside it.
+
+    Inside, each rank computes a term of the result, so any weight that stays whole gets a term of its gradient.
+    """
+    for name, module in block.named_modules():
+        linear: Any = module
+        if name.rpartition(".")[2] in columns:
+            _shard(linear, "weight", linear.weight.ndim - 2, mesh)
+            if linear.bias is not None:
+                _shard(linear, "bias", 0, mesh)
+            linear.forward = partial(_column_forward, linear)
+        elif name.rpartition(".")[2] in rows:
+            _shard(linear, "weight", 1, mesh)
+            linear.forward = partial(_row_forward, linear, mesh)
+    assert mesh.tp_group is not None
+    enter, leave = (gather_for_shards, sum_and_split) if splits else (enter_shards, sum_shards)
+    block.register_forward_pre_hook(partial(_enter_block, partial(enter, group=mesh.tp_group)), with_kwargs=True)
+    block.register_forward_hook(partial(_leave_block, partial(leave, group=mesh.tp_group)))
 
 
-def shard_experts(experts: nn.Module, mesh: Mesh) -> None:
-    """Split every expert's units. Each rank thus sees all tokens, and the router stays replicated."""
-    _shard(experts, "gate_up_proj", 2, mesh)
-    _shard(experts, "down_proj", 2, mesh)
-    experts.register_forward_pre_hook(partial(_enter_experts, mesh))
-    experts.register_forward_hook(lambda _, __, output: sum_shards(output, mesh.tp_group))
+def shard_delta_net(net: Any, mesh: Mesh) -> None:
+    """Queries, keys and values share one projection and one convolution. Those stay whole, and a rank uses its rows."""
+    tp, rank = mesh.layout.tp, mesh.tp_rank
+    sizes = [net.key_dim, net.key_dim, net.value_dim]
+    net.key_dim, net.value_dim = net.key_dim // tp, net.value_dim // tp
+    whole_forward = net.forward
+
+    def own(weight: Tensor, parts: list[int]) -> Tensor:
+        return torch.cat([part.chunk(tp)[rank] for part in weight.split(parts)])
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        of_heads = {name: own(getattr(net, name), [net.num_v_heads]) for name in ("A_log", "dt_bias")}
+        with (
+            showing(net, **of_heads),
+            showing(net.in_proj_qkv, weight=own(net.in_proj_qkv.weight, sizes)),
+            showing(net.conv1d, weight=own(net.conv1d.weight, sizes)),
+        ):
+            return whole_forward(*args, **kwargs)
+
+    net.forward = forward
+
+
+@contextmanager
+def showing(module: nn.Module, **tensors: Any) -> Iterator[None]:
+    """Let a module's own code find these in place of its weights or children."""
+    vars(module).update(tensors)
+    try:
+        yield
+    finally:
+        for name in tensors:
+            del vars(module)[name]
 
 
 def shard_vocabulary(module: nn.Module, mesh: Mesh) -> None:
@@ -71,15 +105,14 @@ def _shard(module: nn.Module, name: str, dim: int, mesh: Mesh) -> None:
     module.register_parameter(name, nn.Parameter(sharded, whole.requires_grad))
 
 
-def _enter_block(mesh: Mesh, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    if args:
-        return (enter_shards(args[0], mesh.tp_group), *args[1:]), kwargs
-    return args, kwargs | {"hidden_states": enter_shards(kwargs["hidden_states"], mesh.tp_group)}
+def _enter_block(enter: Any, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    hidden = enter(args[0] if args else kwargs["hidden_states"])
+    hidden = hidden.clone() if getattr(block, "jitter_noise", 0) else hidden  # Mixtral adds its noise in place
+    return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
 
 
-def _enter_experts(mesh: Mesh, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    hidden, chosen, shares = args
-    return enter_shards(hidden, mesh.tp_group), chosen, enter_shards(shares, mesh.tp_group)
+def _leave_block(leave: Any, _: nn.Module, __: Any, output: Any) -> Any:
+    return (leave(output[0]), *output[1:]) if isinstance(output, tuple) else leave(output)
 
 
 def _column_forward(linear: Any, hidden: Tensor) -> Tensor:
@@ -87,8 +120,8 @@ def _column_forward(linear: Any, hidden: Tensor) -> Tensor:
 
 
 def _row_forward(linear: Any, mesh: Mesh, hidden: Tensor) -> Tensor:
-    output = sum_shards(fp8.linear(linear, hidden, local(linear.weight), None), mesh.tp_group)
-    return output if linear.bias is None else output + linear.bias
+    bias = None if linear.bias is None else linear.bias * (mesh.tp_rank == 0)
+    return fp8.linear(linear, hidden, local(linear.weight), bias)
 
 
 def _embedding_forward(embedding: nn.Embedding, mesh: Mesh, ids: Tensor) -> Tensor:
@@ -96,4 +129,5 @@ def _embedding_forward(embedding: nn.Embedding, mesh: Mesh, ids: Tensor) -> Tens
     padding = embedding.padding_idx
     local_padding = padding - start if padding is not None and start <= padding < stop else None
     vectors = F.embedding((ids - start).clamp(0, stop - start - 1), local(embedding.weight), local_padding)
-    return sum_shards(vectors * ((ids >= start) & (ids < stop))[..., None], mesh.tp_group)
+    leave: Any = sum_and_split if mesh.layout.sequence_parallel else sum_shards
+    return leave(vectors * ((ids >= start) & (ids < stop))[..., None], mesh.tp_group)

@@ -7,11 +7,13 @@ from hydra.utils import get_object
 
 from conf.errors import UserError, unknown_key
 from conf.schema import Component, Settings
-from conf.settings import is_secret
+from conf.settings import changed_from_default, is_secret
+from models.families import Family
 from models.source import find_source
 from ops.registry import check_choices
 from planning.data_checks import check_data
-from planning.layout import Shape, check_model_split, make_layout
+from planning.layout import make_layout
+from planning.shape import Shape, check_model_split
 
 # How many leading arguments Upslope itself passes to each group's target.
 _SUPPLIED_ARGUMENTS = {"cluster": 0, "task": 0, "optimizer": 1, "scheduler": 3}
@@ -23,11 +25,13 @@ def check_settings(settings: Settings) -> None:
     if settings.stages == ["export"]:
         return
     _check_combinations(settings)
-    source = find_source(settings.model, offline=True)
+    source, parallel = find_source(settings.model, offline=True), settings.parallel
     check_data(settings, has_tower=source.family.tower is not None)
-    check_model_split(settings.parallel, Shape.of(source.config))
+    check_model_split(
+        parallel.model_copy(update={"stage_layers": None}) if parallel.search else parallel, Shape.of(source.config)
+    )
     make_layout(settings, accelerators=0)
-    _check_parts(settings, has_tower=source.family.tower is not None)
+    _check_parts(settings, source.family)
 
 
 def with_ranks(settings: Settings, nodes: int, each: int) -> Settings:
@@ -94,11 +98,21 @@ def _check_combinations(settings: Settings) -> None:
         raise UserError("scheduler.warmup_ratio and scheduler.decay_ratio add up to more than 1. Lower one of them.")
 
 
-def _check_parts(settings: Settings, has_tower: bool) -> None:
-    frozen = set(settings.model.freeze)
+def _check_parts(settings: Settings, family: Family) -> None:
+    frozen, has_tower, train = set(settings.model.freeze), family.tower is not None, settings.train
     if not has_tower and frozen - {"language"}:
         raise UserError("model.freeze names a vision part, but this model reads only text. Set model.freeze=[].")
     if frozen >= ({"vision", "projector", "language"} if has_tower else {"language"}):
         raise UserError("model.freeze leaves nothing to train. Take a part out of it.")
     if settings.train.recompute == "vision" and (not has_tower or "vision" in frozen):
         raise UserError("train.recompute=vision needs a vision tower that trains. Set train.recompute=none or full.")
+    if train.recompute == "selective" and not family.is_described:
+        raise UserError(
+            "train.recompute=selective needs a description of the model's family. Set train.recompute=full."
+        )
+    if train.recompute_every > 1 and train.recompute not in ("selective", "full"):
+        raise UserError("train.recompute_every has no effect by itself. Add train.recompute=full or selective.")
+    if changed_from_default("train", train, ["router_bias_rate"]) and (not family.router_bias or "language" in frozen):
+        raise UserError("train.router_bias_rate has no effect: this job trains no router with a bias. Remove it.")
+    if settings.fp8 and not family.is_described:
+        raise UserError("FP8 needs a description of the model's family. Set fp8=none.")

@@ -35,6 +35,7 @@ class DataPlan:
     warnings: list[str] = field(default_factory=list)
     steps: int | None = None  # None: a dry run lacks the tokenizer to count them
     rows_a_step: int = 1
+    image_shares: tuple[float, float] = (0.0, 0.0)  # of the tokens: in all rows, and at most in one
 
     def folded_to(self, vocabulary: int) -> "DataPlan":
         """For a twin with a smaller vocabulary than the one that token files were made with."""
@@ -82,7 +83,8 @@ def try_data(
     """Count the steps, and return the warnings of a trial too."""
     train, schedule = settings.train, make_schedule(settings, task, data.train, seed)
     if encoder is None:
-        return replace(data, steps=_count_steps(schedule, None, train.max_steps)), []
+        guess = (0.5, 1.0) if data.survey.images else (0.0, 0.0)
+        return replace(data, steps=_count_steps(schedule, None, train.max_steps), image_shares=guess), []
     loader = make_loader(settings, task, data.train, encoder)
     sizes, warnings = try_rows(loader, encoder, data.survey.trial_rows)
     warnings += template_warnings(encoder.chat, data.train, data.survey.trial_rows)
@@ -95,7 +97,9 @@ def try_data(
         )
     tokens = train.global_batch_tokens or (schedule.windows and schedule.windows.length * train.global_batch_size)
     rows = math.ceil(tokens / statistics.mean(size.tokens for size in sizes)) if tokens else train.global_batch_size
-    return replace(data, steps=steps, rows_a_step=rows), warnings
+    share = sum(size.image_tokens for size in sizes) / sum(size.tokens for size in sizes)
+    most = max(size.image_tokens / size.tokens for size in sizes if size.tokens)
+    return replace(data, steps=steps, rows_a_step=rows, image_shares=(share, most)), warnings
 
 
 def make_schedule(settings: Settings, task: Any, dataset: Dataset, seed: int) -> Schedule:

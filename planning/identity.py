@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from conf.settings import changed_keys
-from models.checkpoint_files import StoredWeights
+from models.matching import StoredWeights
 from planning.plan import Plan
 from planning.resume import digest
 
@@ -72,6 +72,7 @@ def recipe_of(plan: Plan) -> dict[str, Any]:
         "scheduler": settings.scheduler.model_dump(by_alias=True, exclude_unset=True),
         "train.max_grad_norm": settings.train.max_grad_norm,
         "train.precision": plan.placement.precision,
+        "train.router_bias_rate": settings.train.router_bias_rate,
         "fp8": settings.fp8 and settings.fp8.model_dump(),
     }
 

@@ -6,7 +6,7 @@ from conf.errors import UserError
 from conf.schema import DeviceType, Settings
 from conf.settings import read_option
 from ops.detection import Found
-from ops.registry import Kernel, find_kernel
+from ops.registry import KERNELS, Kernel, find_kernel
 from ops.traits import Traits
 
 _PRESETS: dict[DeviceType, str] = {"cpu": "portable", "cuda": "cuda", "npu": "npu"}
@@ -34,20 +34,26 @@ def check_device(settings: Settings, device: DeviceType) -> None:
             )
 
 
-def choose_operators(settings: Settings, found: Found, model: Traits) -> dict[str, Choice]:
+def choose_operators(settings: Settings, found: Found, model: Traits | None) -> dict[str, Choice]:
+    """A model with no traits is of a family with no description, and runs by its own code."""
     choices = {}
     for key, name in _named(settings, found.device).items():
         kernel = find_kernel(key, name, found.device)
         assert kernel is not None
-        reason = kernel.misfit(model, found) if kernel.misfit and model.uses(key) else None
+        is_used, safe = model is None or model.uses(key), portable_kernel(key)
+        if model is None:
+            safe = safe if key == "attn_implementation" else KERNELS[key][0]
+            reason = None if kernel.name in ("eager", safe.name) else "the family has no description"
+        else:
+            reason = kernel.misfit(model, found) if kernel.misfit and is_used else None
         if reason:
-            kernel = portable_kernel(key)
+            kernel = safe
             if _is_asked_by_key(settings, key):
                 raise UserError(
                     f"ops_implementation.{key}={name} does not fit this job: {reason}. "
                     f"Set ops_implementation.{key}={kernel.name}."
                 )
-        choices[key] = Choice(kernel, model.uses(key), reason and f"{name} does not fit: {reason}")
+        choices[key] = Choice(kernel, is_used, reason and f"{name} does not fit: {reason}")
     return choices
 
 

@@ -7,27 +7,29 @@ from typing import Any
 
 from conf.environment import overruled_variables
 from conf.errors import UserError
+from conf.layout import Layout
 from conf.schema import Settings
 from data.samples import SampleEncoder
+from models.assembly import assemble_tensors
 from models.building import build_skeleton
-from models.checkpoint_files import has_weights, list_tensors, match_weights, tied_copies_differ
-from models.export import describe_weights, write_model_files
+from models.checkpoint_files import has_weights, list_tensors
+from models.export import write_model_files
+from models.matching import describe_weights, match_weights, tied_copies_differ
 from models.processing import write_template
-from models.source import Source, fetch_weights, merge
+from models.source import Source, fetch_weights, is_folder, merge
 from models.traits import read_traits, split_for_fp8
-from models.vision.adapter import VisionAdapter
+from models.undescribed import keeps_samples_apart
 from ops.fp8 import ALIGNMENT
 from ops.traits import Traits
 from planning.checks import check_component, import_target
-from planning.costs import Flops, state_gib
 from planning.data_plan import DataPlan, open_data, try_data
 from planning.hardware import Placement
 from planning.identity import FILES, comparable, identity_of, recipe_of
-from planning.layout import Shape, check_model_split, split_layers
 from planning.operators import choose_operators
 from planning.plan import Plan
 from planning.preliminaries import Preliminaries
 from planning.resume import check_start, find_start
+from planning.sizing import size_job
 
 
 def make_plan(settings: Settings, placement: Placement, scratch: Path, data: DataPlan | None = None) -> Plan:
@@ -45,20 +47,14 @@ def make_plan(settings: Settings, placement: Placement, scratch: Path, data: Dat
     seed = start.position(saved, settings.seed).order_seed
     data, tried = try_data(data, settings, reading.task, reading.encoder, seed)
 
-    plan = _count(settings, placement, source, data, reading.vision)
-    if plan.fits is False:
-        problem = (
-            f"The job needs at least {plan.needed_gib:.1f} GiB before any activation, but there are "
-            f"{placement.memory_gib:.1f}. Use more devices with parallel=fsdp2, raise parallel.tp or parallel.pp, "
-            "or freeze a part with model.freeze."
-        )
-        if is_real:
-            raise UserError(problem)
-        plan.warnings.append(problem)
+    plan = _count(settings, placement, source, data)
+    if plan.sizing.is_hopeless and is_real:
+        raise UserError(plan.sizing.problem())
+    paths = [path for path in (settings.model.path, settings.model.vision_path) if path]
     if settings.model.pretrained and (
-        is_real or (source.folder and source.revision is None and has_weights(source.folder))
+        is_real or all(is_folder(path) and has_weights(Path(path).expanduser()) for path in paths)
     ):
-        plan = _with_weights(plan, reading.vision)
+        plan = _with_weights(plan)
     plan.warnings.extend(data.warnings + tried + warnings)
     return _with_start(replace(plan, start=start), reading.encoder, scratch)
 
@@ -66,7 +62,7 @@ def make_plan(settings: Settings, placement: Placement, scratch: Path, data: Dat
 def _with_start(plan: Plan, encoder: SampleEncoder | None, scratch: Path) -> Plan:
     settings, source = plan.settings, plan.source
     model = build_skeleton(settings.model.target, source.config, ())
-    plan = replace(plan, described_weights=describe_weights(model, plan.weights))
+    plan = replace(plan, described_weights=describe_weights(model, source.family, plan.weights))
     if encoder:
         plan = replace(plan, model_files=Path(tempfile.mkdtemp(dir=scratch)) / "model")
         assert plan.model_files is not None
@@ -80,13 +76,8 @@ def _with_start(plan: Plan, encoder: SampleEncoder | None, scratch: Path) -> Pla
     return replace(plan, identity=identity, recipe=recipe)
 
 
-def _count(
-    settings: Settings, placement: Placement, source: Source, data: DataPlan, vision: VisionAdapter | None
-) -> Plan:
-    train, frozen = settings.train, settings.model.freeze
-    shape = Shape.of(source.config)
-    check_model_split(settings.parallel, shape)
-    stage_layers = split_layers(shape, placement.layout.pp)
+def _count(settings: Settings, placement: Placement, source: Source, data: DataPlan) -> Plan:
+    frozen = settings.model.freeze
     model = build_skeleton(settings.model.target, source.config, frozen)
     has_no_images = not data.survey.images and (data.survey.is_whole or data.train.sources[0].parser.kind == "text")
     if "language" in frozen and has_no_images:
@@ -103,46 +94,76 @@ def _count(
         for name in overruled_variables(placement.environment)
     ]
 
-    layout, pack_tokens = placement.layout, train.micro_batch_size * settings.data.max_length
-    traits = read_traits(model, source.family, layout.tp, placement.precision, pack_tokens)
-    fp8_layers = _choose_fp8_layers(model, source, traits, layout.tp, warnings) if settings.fp8 else []
-    tower_trains = source.family.tower is not None and "vision" not in frozen
-    moments = 2 if "adam" in settings.optimizer.target.lower() else 0
+    def traits_under(layout: Layout) -> Traits | None:
+        tokens = settings.train.micro_batch_size * settings.data.max_length
+        return (
+            read_traits(model, source.family, layout, placement.precision, tokens)
+            if source.family.is_described
+            else None
+        )
+
+    # What a kernel keeps for the backward pass does not depend on the layout.
+    operators = choose_operators(settings, placement.found, traits_under(placement.layout))
+    kernels = {key: choice.kernel for key, choice in operators.items()}
+    traced = build_skeleton(settings.model.target, source.config, frozen)
+    settings, sizing = size_job(settings, placement, source, data, traced, kernels)
+    layout, traits = sizing.job.layout, traits_under(sizing.job.layout)
+    packs = settings.data.packing and (
+        traits is not None or _packs_undescribed(settings, source, kernels["attn_implementation"].name, warnings)
+    )
+    fp8_layers = _choose_fp8_layers(model, source, traits, layout.tp, warnings) if settings.fp8 and traits else []
+    if layout.offload_optimizer and placement.device == "cpu":
+        warnings.append("parallel.offload_optimizer saves nothing on a CPU, whose memory is the host's.")
     return Plan(
         settings=settings,
-        placement=placement,
+        placement=replace(placement, layout=layout),
         source=source,
         weights=None,
         data=data,
-        stage_layers=stage_layers,
+        sizing=sizing,
+        packs=packs,
         traits=traits,
         operators=choose_operators(settings, placement.found, traits),
         fp8_layers=fp8_layers,
-        # The token limit does not bound a tower's activations: one token may stand for 16 patches.
-        recompute=("vision" if tower_trains else "none") if train.recompute == "auto" else train.recompute,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         trainable_parameters=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
-        flops=Flops.of(model, source.family, vision.patches_per_token if vision else 0),
-        stage_memory_gib=state_gib(model, source.family, stage_layers, placement.layout, placement.precision, moments),
-        warnings=warnings,
+        warnings=warnings + ([sizing.problem()] if sizing.fits is False else []),
     )
 
 
-def _with_weights(plan: Plan, vision: VisionAdapter | None) -> Plan:
+def _packs_undescribed(settings: Settings, source: Source, attention: str, warnings: list[str]) -> bool:
+    if keeps_samples_apart(source.config, attention):
+        return True
+    problem = f"A tiny {source.config['model_type']} could not be shown to keep packed samples apart"
+    if settings.was_typed("data.packing"):
+        raise UserError(f"{problem}. Set data.packing=false.")
+    warnings.append(f"{problem}, so they are padded.")
+    return False
+
+
+def _with_weights(plan: Plan) -> Plan:
     settings = plan.settings
     source = fetch_weights(settings.model, plan.source)
     assert source.folder is not None
-    weights = match_weights(build_skeleton(settings.model.target, source.config, ()), list_tensors(source.folder))
+    tensors, family = list_tensors(source.folder, source.fp8_block), source.family
+    if source.vision_folder:
+        tensors = assemble_tensors(tensors, source.vision_folder)
+    model = build_skeleton(settings.model.target, source.config, ())
+    weights = match_weights(model, family, tensors, fresh=["projector"] if source.vision_folder else [])
     if tied_copies_differ(weights):
         source = replace(source, overrides=merge(source.overrides, {"tie_word_embeddings": False}))
-        plan = _count(settings, plan.placement, source, plan.data, vision)
+        plan = _count(settings, plan.placement, source, plan.data)
         plan.warnings.append("The config ties the head to the embedding, but the stored ones differ. They stay apart.")
-        return _with_weights(plan, vision)
+        return _with_weights(plan)
     if weights.unused:
+        # What model.config has cut away, or an assembly has left behind, is no part of the export.
+        original = build_skeleton(settings.model.target, source.base_config, ())
+        is_whole = not source.vision_folder and original.num_parameters() <= model.num_parameters()
         plan.warnings.append(
             f"The model has no place for {len(weights.unused)} of the checkpoint's tensors, such as "
-            f"{weights.unused[0]}. They are neither trained nor exported."
+            f"{weights.unused[0].name}. They are {'exported as they are, untrained' if is_whole else 'left out'}."
         )
+        weights = weights if is_whole else replace(weights, unused=[])
     return replace(plan, source=source, weights=weights)
 
 
@@ -159,8 +180,12 @@ def _choose_fp8_layers(model: Any, source: Source, traits: Traits, tp: int, warn
 
 
 def _check_length(max_length: int, text_config: Any) -> list[str]:
-    rope, limit = text_config.rope_parameters, text_config.max_position_embeddings
-    if rope["rope_type"] in ("dynamic", "longrope"):
+    rope, limit = getattr(text_config, "rope_parameters", None), getattr(text_config, "max_position_embeddings", None)
+    if not limit or limit < 0:
+        return []
+    if not rope and max_length > limit:
+        raise UserError(f"This model has learnt {limit:,} positions. Set data.max_length={limit} or less.")
+    if rope and rope.get("rope_type") in ("dynamic", "longrope"):
         # Past this, frequencies follow the longest sample of a micro-batch, and so the layout.
         limit = rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else limit
         if max_length > limit:

@@ -6,12 +6,12 @@ from typing import Any
 
 from conf.schema import Settings
 from data.samples import SampleEncoder
+from models.assembly import assemble_processor
 from models.building import parse_config
 from models.builtin_tokenizer import write_builtin_tokenizer
 from models.overrides import check_overrides
 from models.processing import digest_tokenizing, load_encoder
 from models.source import Source, find_source, merge
-from models.vision.adapter import VisionAdapter
 from planning.checks import check_component
 from planning.data_checks import check_kind
 from planning.sources import Opener, kind_read_by, takes_prepared_tokens
@@ -23,7 +23,6 @@ class Preliminaries:
     task: Any
     source: Source
     encoder: SampleEncoder | None  # None: a trial of a preset whose files are not on this machine
-    vision: VisionAdapter | None
 
     @classmethod
     def of(cls, settings: Settings, scratch: Path) -> "Preliminaries":
@@ -37,9 +36,11 @@ class Preliminaries:
             source = replace(
                 source, base_config=merge(source.base_config, token_ids), tokenizer_folder=scratch / "tokenizer"
             )
+        if source.tokenizer_folder and settings.model.vision_path:
+            source = assemble_processor(source, scratch / "assembled")
         if source.tokenizer_folder is None:
-            return cls(settings, task, source, None, None)
-        return cls(settings, task, source, *load_encoder(source.tokenizer_folder, source.config, settings.data))
+            return cls(settings, task, source, None)
+        return cls(settings, task, source, load_encoder(source.tokenizer_folder, source.config, settings.data)[0])
 
     def opener(self, scratch: Path, uses_prepared: bool) -> Opener:
         source, encoder, tokenizing = self.source, self.encoder, None

@@ -4,9 +4,11 @@ import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from conf.layout import Layout
 from data.conversation import RowError
 from data.samples import SampleEncoder
 from models.builtin_tokenizer import write_builtin_tokenizer
@@ -19,6 +21,7 @@ from planning.plan import Plan
 from planning.planner import make_plan
 
 _STEPS = 3
+_MOST_RANKS = 8
 _ROWS_A_STEP = 8
 _USUAL_LENGTH = 2048
 _WINDOW_LENGTH = 256  # in pretraining every token has logits
@@ -39,19 +42,24 @@ def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
     encoder, _ = load_encoder(tokenizer, config, keys)
     data = real.data.folded_to(len(encoder.chat.tokenizer))
     max_length = min(limit, _choose_length(encoder, data, keys.long_rows == "drop"))
-    write_twin(twin_config(config, len(encoder.chat.tokenizer)), settings.seed, folder)
+    write_twin(
+        twin_config(config, len(encoder.chat.tokenizer), layers=4 if layout.virtual_stages == 1 else 6),
+        settings.seed,
+        folder,
+    )
     copy_processing_files(tokenizer, folder)
 
     output_dir = settings.output_dir / "rehearsal"
     shutil.rmtree(output_dir, ignore_errors=True)
     output_dir.mkdir()
     twin = settings.changed(
-        model={"path": str(folder), "tokenizer_path": None, "revision": None, "config": {}},
+        model={"path": str(folder), "vision_path": None, "tokenizer_path": None, "revision": None, "config": {}},
         hardware={
             "device": "cpu",
             "devices": None,
             "node_devices": None,
             "memory_gib": None,
+            "reserve_gib": None,
             "peak_tflops": None,
             "env": {},
         },
@@ -59,7 +67,7 @@ def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
         fp8=None,
         cluster={"nodes": 1},
         checkpoint=settings.checkpoint and _FRESH_START,
-        parallel={"dp": min(layout.dp, 2), "tp": min(layout.tp, 2), "pp": min(layout.pp, 2)},
+        parallel=_shrink(layout),
         data={"max_length": max_length, "template": template, "workers": min(settings.data.workers, 1)},
         train={
             "max_steps": min(real.data.steps or _STEPS, _STEPS),
@@ -72,6 +80,16 @@ def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
         output_dir=output_dir,
     )
     return make_plan(twin, place(twin), scratch, replace(data, warnings=[]))
+
+
+def _shrink(layout: Layout) -> dict[str, Any]:
+    axes = {axis: min(getattr(layout, axis), 2) for axis in ("tp", "pp", "cp", "dp", "ep", "virtual_stages")}
+    others = axes["tp"] * axes["pp"] * axes["cp"]
+    is_hybrid = 1 < layout.dp_shard < layout.data_ranks  # which takes four ranks to show
+    # With every other axis in use dp gives way, since CP's ranks share the weights as its own do.
+    axes["dp"] = min(4 // axes["cp"] if is_hybrid else axes["dp"], _MOST_RANKS // others)
+    shard_size = min(layout.dp_shard, 2) if layout.data_parallel == "hsdp" else None
+    return axes | {"shard_size": shard_size, "stage_layers": None}
 
 
 def _cpu_operators(real: Plan) -> dict[str, str]:

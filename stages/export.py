@@ -27,7 +27,7 @@ log = logging.getLogger("upslope")
 
 def export(plan: Plan, stage: Stage) -> None:
     assert plan.model_files is not None
-    mesh, parameters = stage.mesh, stage.own_parameters()
+    mesh, parameters = stage.mesh, stage.own_weights()
     with _reported(plan.settings.output_dir / "hf") as folder:
         export_model(
             {name: plan.described_weights[name] for name in parameters},
@@ -35,7 +35,7 @@ def export(plan: Plan, stage: Stage) -> None:
             plan.model_files,
             folder,
             torch.empty(0, dtype=stage.dtype, device=mesh.device),
-            Writers(mesh.exchange, mesh.pp_rank, mesh.dp_rank == mesh.tp_rank == 0),
+            Writers(mesh.exchange, mesh.pp_rank, mesh.leads_stage),
         )
 
 

@@ -11,7 +11,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from conf.errors import RunError
 from conf.layout import Rank
-from models.building import build_skeleton
+from models.building import build_skeleton, parse_config
 from parallel.shards import local
 from planning.plan import Plan
 from planning.rehearsal import not_checked, plan_rehearsal
@@ -29,7 +29,7 @@ def rehearse(real: Plan, scratch: Path, launch: Callable[[Callable[[Plan, Rank],
     log = logging.getLogger("upslope")
     log.info(
         f"Rehearsing with a twin of {twin.parameters:,} parameters on {layout.world_size} CPU rank(s): "
-        f"dp {layout.dp} x tp {layout.tp} x pp {layout.pp}"
+        f"{layout.describe()}"
     )
     launch(_rehearse_rank, twin, layout.world_size)
     log.info(f"The rehearsal passed. It could not check {not_checked(real)}.")
@@ -62,7 +62,8 @@ def _resumed(plan: Plan, before: Trainer) -> tuple[Plan, Trainer]:
 
 def _stock_model(plan: Plan) -> Any:
     skeleton = build_skeleton(plan.settings.model.target, plan.source.config, plan.settings.model.freeze)
-    stock = type(skeleton).from_pretrained(plan.source.folder, dtype=torch.float32, experts_implementation="eager")
+    options = {"config": parse_config(plan.source.config), "dtype": torch.float32, "experts_implementation": "eager"}
+    stock = type(skeleton).from_pretrained(plan.source.folder, attn_implementation="eager", **options)
     for name, parameter in stock.named_parameters():
         parameter.requires_grad_(skeleton.get_parameter(name).requires_grad)
     return stock

@@ -14,6 +14,7 @@ from data.feed import Feed, Reader
 from data.packing import Packer
 from data.samples import SampleEncoder
 from models.building import build_skeleton
+from models.export import write_passed_on
 from models.loading import fill_model
 from models.processing import load_encoder
 from models.saved_runs import Manifest
@@ -96,6 +97,9 @@ def build_trainer(plan: Plan, mesh: Mesh) -> Trainer:
     encoder, vision = load_encoder(plan.source.tokenizer_folder, plan.source.config, settings.data)
     _check_kernels(plan, mesh)
     saved = open_start(plan, mesh)
+    if dist.get_rank() == 0 and plan.model_files and plan.weights:
+        write_passed_on(plan.weights.unused, plan.model_files)
+    mesh.exchange("written")
     position = plan.start.position(saved, settings.seed)
     files = ShardFiles(saved.folder) if saved else None
     stage = _build_stage(plan, mesh, vision, files)
@@ -139,7 +143,7 @@ def _saver(plan: Plan, trainer: Trainer) -> Saver | None:
 def _check_kernels(plan: Plan, mesh: Mesh) -> None:
     wanted = plan.settings.hardware.self_check
     if wanted is True or (wanted == "auto" and mesh.device.type != "cpu"):
-        count = check_kernels(plan.kernels, plan.traits, mesh.device)
+        count = check_kernels(plan.kernels, plan.traits, mesh.device) if plan.traits else 0
         mesh.exchange("checked")
         log.info(f"The self-check passed: {count} kernel(s) equal eager's on every rank, forward and backward.")
 
@@ -157,13 +161,15 @@ def _build_stage(plan: Plan, mesh: Mesh, vision: VisionAdapter | None, files: Sh
         skeleton(),
         plan.source.family,
         vision,
-        layers=plan.stage_layers[mesh.pp_rank],
+        chunks=plan.sizing.job.chunks(mesh.pp_rank),
         mesh=mesh,
         kernels=plan.kernels,
         dtype=DTYPES[plan.placement.precision],
-        recompute=plan.recompute,
+        recompute=plan.sizing.job.recompute,
         fill=fill,
     )
+    if stage.family.router_bias and "language" not in settings.model.freeze:
+        stage.router_bias_rate = settings.train.router_bias_rate
     layers = [module for name, module in stage.model.named_modules() if name in plan.fp8_layers]
     if settings.fp8 and layers:
         stage.fp8 = DelayedScaling(settings.fp8, layers, mesh.device)
@@ -178,7 +184,13 @@ def _build_feed(plan: Plan, mesh: Mesh, task: Task, encoder: SampleEncoder, orde
         images=encoder.images,
         schedule=make_schedule(settings, task, plan.data.train, order_seed),
         packer=Packer(
-            layout.dp, layout.pp, settings.train.micro_batch_size, data.max_length, data.packing, plan.flops.of_row
+            ranks=layout.dp,
+            least_count=layout.pp,
+            micro_batch_size=settings.train.micro_batch_size,
+            max_length=data.max_length,
+            packing=plan.packs,
+            work=plan.sizing.flops.of_row,
+            count_step=layout.pp if layout.virtual_stages > 1 else 1,
         ),
         reader=Reader(
             rank=dist.get_rank(),
@@ -199,7 +211,11 @@ def _reporters(plan: Plan, trainer: Trainer) -> list[Callback]:
     peak_tflops = sum(mesh.exchange(plan.placement.peak_tflops or measure_tflops(mesh.device, stage.dtype)))
     progress = Progress(trainer.position.step, plan.steps, settings.train.log_steps) if leads else None
     metrics = Metrics(
-        settings.output_dir / "metrics.jsonl", progress, mesh, lambda step: plan.flops.count(step.sizes), peak_tflops
+        settings.output_dir / "metrics.jsonl",
+        progress,
+        mesh,
+        lambda step: plan.sizing.flops.count(step.sizes),
+        peak_tflops,
     )
     cut_rows = CutRows(settings.output_dir / "cut_rows.jsonl", trainer.feed) if leads else None
     feeds = [trainer.feed.once_through(dataset) for dataset in plan.data.validation]

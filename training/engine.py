@@ -10,7 +10,8 @@ from torch import Tensor
 
 from data.batch import Batch
 from data.feed import Step
-from models.sharding import head_norm_parameters
+from models.balancing import move_router_biases
+from models.sharding import partial_parameters
 from models.stage import Score, Stage
 from ops.predictions import Predictions
 from ops.randomness import seed_everything
@@ -18,6 +19,7 @@ from parallel.data_parallel import prepare_backward, release_gathered_weights
 from parallel.gradients import reduce_tied, reduce_tp_replicas, squared_norm_share
 from parallel.pipeline import run_pipeline
 from parallel.shards import local
+from training.offload import step_from_host
 from training.tasks import Task
 
 
@@ -26,6 +28,11 @@ class Engine:
     stage: Stage
     seed: int
     seed_offset: int  # added to a step's number
+
+    @property
+    def _reports(self) -> bool:
+        """TP's and CP's ranks all have their micro-batch's whole loss."""
+        return self.stage.mesh.tp_rank == self.stage.mesh.cp_rank == 0
 
     def compute_gradients(self, task: Task, step: Step, number: int) -> tuple[dict[str, float], float]:
         """Leave the whole step's gradients on the weights, and return its losses and their norm on every rank."""
@@ -41,12 +48,12 @@ class Engine:
         self._run(step.batches, score, number + self.seed_offset, step.tokens)
         if stage.fp8:
             stage.fp8.end_step(number, mesh.stage_groups)
-        reduce_tp_replicas(stage.parameters(), head_norm_parameters(stage), mesh)
+        reduce_tp_replicas(stage.parameters(), partial_parameters(stage), mesh)
         if stage.is_tied and mesh.is_first_stage != mesh.is_last_stage:
             reduce_tied(stage.model.get_submodule(stage.head_name).weight, mesh)
-        balancing = sum((loss for part in stage.balances for loss in part.losses.values()), torch.zeros_like(total))
-        losses = [share * (mesh.tp_rank == 0) for share in (total + balancing, balancing)]
-        shares = torch.stack([*losses, squared_norm_share(stage.own_parameters().values(), mesh)])
+        losses = (loss for part in stage.balances.values() for loss in part.losses.values())
+        balancing, own = sum(losses, torch.zeros_like(total)), stage.own_parameters().values()
+        shares = torch.stack([total * self._reports + balancing, balancing, squared_norm_share(own, mesh)])
         dist.all_reduce(shares)
         loss, of_balancing, squared_norm = shares.tolist()  # the step's one wait for the device
         parts = {"load_balancing_loss": of_balancing} if stage.balancing_weight else {}
@@ -57,7 +64,7 @@ class Engine:
         """The task's loss over a whole step, on every rank, before it is divided. Forward only, and no dropout."""
         total = torch.zeros((), device=self.stage.mesh.device)
         self._forward(step.batches, lambda predictions, batch: total.add_(task.loss(predictions, batch)).clone())
-        dist.all_reduce(total.mul_(self.stage.mesh.tp_rank == 0))
+        dist.all_reduce(total.mul_(self._reports))
         return total.item()
 
     @torch.no_grad()
@@ -78,6 +85,14 @@ class Engine:
             [local(p.grad) for p in self.stage.parameters() if p.grad is not None] or [Tensor()], factor
         )
 
+    def update(self, optimizer: torch.optim.Optimizer) -> None:
+        stage = self.stage
+        step_from_host(optimizer) if stage.mesh.layout.offload_optimizer else optimizer.step()
+        optimizer.zero_grad()
+        if stage.family.router_bias and stage.router_bias_rate:
+            balances, groups = list(stage.balances.values()), stage.mesh.stage_groups
+            move_router_biases(balances, stage.family.router_bias, stage.router_bias_rate, groups)
+
     def _forward(self, batches: Sequence[Batch], score: Score) -> None:
         self.stage.eval()
         self._run(batches, score, number=0, tokens=None)
@@ -85,10 +100,10 @@ class Engine:
 
     def _run(self, batches: Sequence[Batch], score: Score, number: int, tokens: int | None) -> None:
         stage, mesh = self.stage, self.stage.mesh
-        backward = torch.is_grad_enabled()
+        backward, place = torch.is_grad_enabled(), (mesh.pp_rank, mesh.data_rank)
         # TP ranks share a seed, because they must draw the same numbers wherever they replicate work.
         stage.load_step(
-            batches, score, lambda index: seed_everything(self.seed, number, index, mesh.pp_rank, mesh.dp_rank), tokens
+            batches, score, lambda index, *chunk: seed_everything(self.seed, number, index, *place, *chunk), tokens
         )
         if mesh.layout.pp > 1:
             buffer = torch.empty(stage.buffer_tokens, stage.width, dtype=stage.dtype, device="meta")

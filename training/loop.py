@@ -61,7 +61,6 @@ class Trainer:
             self.engine.scale_gradients(self.max_grad_norm / grad_norm)
         for group in self.optimizer.param_groups:
             group["lr"] = result.lr
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.engine.update(self.optimizer)
         for callback in callbacks:
             callback.on_update(step, result)

@@ -1,13 +1,16 @@
 """A rank's training state as flat, named tensors. The names do not depend on the layout."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from conf.errors import RunError
+from models.building import stored_tensors
 from models.stage import Stage
 from parallel.sharded_files import ShardFiles
+from training.offload import on_host
 
 
 def weight_key(name: str) -> str:
@@ -16,7 +19,7 @@ def weight_key(name: str) -> str:
 
 def collect_state(stage: Stage, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     state = dict(_fp8_state(stage))
-    for name, parameter in stage.own_parameters().items():
+    for name, parameter in stage.own_weights().items():
         state[weight_key(name)] = parameter
         for key, value in optimizer.state.get(parameter, {}).items():
             if not isinstance(value, Tensor) or value.shape not in (parameter.shape, ()):
@@ -29,7 +32,7 @@ def collect_state(stage: Stage, optimizer: torch.optim.Optimizer) -> dict[str, T
 
 
 def load_weights(model: torch.nn.Module, files: ShardFiles) -> None:
-    files.read_into({weight_key(name): parameter for name, parameter in model.named_parameters()})
+    files.read_into({weight_key(name): parameter for name, parameter in stored_tensors(model).items()})
 
 
 def load_optimizer(stage: Stage, optimizer: torch.optim.Optimizer, files: ShardFiles) -> None:
@@ -41,7 +44,8 @@ def load_optimizer(stage: Stage, optimizer: torch.optim.Optimizer, files: ShardF
         if stored_name.startswith("optimizer.") and name in parameters:
             parameter, dtype = parameters[name], stored.properties.dtype
             if stored.size:
-                tensor = torch.empty_like(parameter.detach(), dtype=dtype)
+                make: Any = on_host if stage.mesh.layout.offload_optimizer else torch.empty_like
+                tensor = make(parameter.detach(), dtype=dtype)
             else:
                 tensor = torch.empty((), dtype=dtype, device=stage.mesh.device if on_device else "cpu")
             optimizer.state[parameter][key] = wanted[stored_name] = tensor

@@ -1,7 +1,7 @@
 """Compares a sharded run, step by step, with the stock model in one process."""
 
+import inspect
 import logging
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from conf.errors import RunError
 from data.feed import Step
 from data.images import decode_picture
-from models.checkpoint_files import stock_shape
+from models.building import stored_tensors
 from models.families import balancing_weight
+from models.matching import stock_shape
 from parallel.shards import gather
 from training.callbacks import Callback, Result
 from training.loop import Trainer
@@ -33,10 +35,11 @@ class StockCheck(Callback):
 
     def on_gradients(self, step: Step, result: Result) -> None:
         parameters = self.stage.own_parameters()
-        weights = self._collect(dict(parameters))
+        weights = self._collect(self.stage.own_weights())
         gradients = self._collect({name: p.grad for name, p in parameters.items() if p.grad is not None})
         log_probs = sum(float(part.sum()) for part in self.trainer.engine.log_probs(step.batches))
-        forward_only = -sum(self.stage.mesh.exchange(log_probs)) / self.stage.mesh.layout.tp / step.labels
+        layout = self.stage.mesh.layout
+        forward_only = -sum(self.stage.mesh.exchange(log_probs)) / layout.tp / layout.cp / step.labels
         if self.stock is None:
             return
         if result.number == 1 and self.pretrained:
@@ -61,12 +64,14 @@ class StockCheck(Callback):
         )
 
     def check_export(self, folder: Path) -> None:
-        weights = self._collect(dict(self.stage.own_parameters()))
+        weights = self._collect(self.stage.own_weights())
         if self.stock is not None:
-            self._require_equal(weights, type(self.stock).from_pretrained(folder), "in the export")
+            self._require_equal(
+                weights, type(self.stock).from_pretrained(folder, config=self.stock.config), "in the export"
+            )
 
     def _require_equal(self, weights: dict[str, Tensor], model: Any, when: str) -> None:
-        for name, parameter in model.named_parameters():
+        for name, parameter in stored_tensors(model).items():
             if not torch.equal(weights[name], parameter):
                 raise RunError(f"The rehearsal failed: {when}, {name} differs from what stock transformers reads.")
 
@@ -75,7 +80,7 @@ class StockCheck(Callback):
         mesh = self.stage.mesh
         whole = {name: gather(tensor).view(stock_shape(name, tensor.shape)) for name, tensor in tensors.items()}
         parts: Any = [None] * mesh.layout.world_size if self.stock is not None else None
-        dist.gather_object(whole if mesh.dp_rank == mesh.tp_rank == 0 else {}, parts)
+        dist.gather_object(whole if mesh.leads_stage else {}, parts)
         return {name: tensor for part in parts or () for name, tensor in part.items()}
 
     def _stock_backward(self, step: Step) -> tuple[float, float]:
@@ -86,8 +91,14 @@ class StockCheck(Callback):
             ids, labels = torch.from_numpy(sample.ids)[None], torch.from_numpy(sample.labelled).nonzero()[:, 0]
             images = [decode_picture(picture) for _, picture in sample.pictures]
             inputs = self.stage.vision.stock_inputs(images, ids) if self.stage.vision and images else {}
-            output = self.stock(input_ids=ids, logits_to_keep=labels - 1, use_cache=False, **inputs)
-            cross_entropy = F.cross_entropy(output.logits[0], ids[0, labels], reduction="sum") / step.labels
+            picks = "logits_to_keep" in inspect.signature(self.stock.forward).parameters
+            output = self.stock(
+                input_ids=ids, use_cache=False, **inputs, **{"logits_to_keep": labels - 1} if picks else {}
+            )
+            cross_entropy = (
+                F.cross_entropy(output.logits[0, slice(None) if picks else labels - 1], ids[0, labels], reduction="sum")
+                / step.labels
+            )
             loss = cross_entropy + self._stock_balancing(output) * ids.numel() / step.tokens
             if loss.requires_grad:
                 loss.backward()
@@ -98,10 +109,8 @@ class StockCheck(Callback):
         config = self.stock.config.get_text_config()
         if not (weight := balancing_weight(self.stage.family, config)):
             return 0.0
-        of_layer = sys.modules[type(self.stock).__module__].load_balancing_loss_func
-        losses = [
-            of_layer((logits,), config.num_experts, config.num_experts_per_tok) for logits in output.router_logits
-        ]
+        top_k = config.num_experts_per_tok
+        losses = [load_balancing_loss_func((logits,), logits.shape[-1], top_k) for logits in output.router_logits]
         return weight * sum(losses) / len(losses)
 
 

@@ -3,13 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
 from data.conversation import Picture
+from ops.collectives import Group, enter_shards
+
+
+class Places(NamedTuple):
+    """Where image features go among the flattened tokens that a rank holds."""
+
+    indices: Tensor
+    features: slice = slice(None)  # those that belong to these tokens
+    group: Group | None = None  # the TP ranks that take the other features
 
 
 class VisionAdapter(ABC):
@@ -37,20 +46,21 @@ class VisionAdapter(ABC):
         """What the unchanged model takes beside one sample's `ids`, for comparisons with it."""
 
     @abstractmethod
-    def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Tensor) -> dict[str, Any]:
+    def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Places) -> dict[str, Any]:
         """Run the tower, put its features at `places` among the `text` embeddings, and give the decoder's arguments.
 
         This replaces the stock model's merging, which makes the host wait for the device to count image tokens.
         """
 
 
-def put_features(hidden: Tensor, places: Tensor, features: Tensor, add: bool = False) -> Tensor:
+def put_features(hidden: Tensor, places: Places, features: Tensor, add: bool = False) -> Tensor:
     """Write one feature at each place in the flattened tokens.
 
-    With no places, the features are a blank picture's. They stay in the graph with a zero gradient, so that this
-    rank joins the collectives of the tower's backward pass.
+    With no places, the features are a blank picture's or other ranks'. They stay in the graph with a zero gradient, so
+    that this rank joins the collectives of the tower's backward pass.
     """
-    if not len(places):
+    features = enter_shards(features, places.group)
+    if not len(places.indices):
         return hidden + 0 * features.sum()
     flat = hidden.flatten(0, 1)
-    return (flat.index_add if add else flat.index_copy)(0, places, features).view_as(hidden)
+    return (flat.index_add if add else flat.index_copy)(0, places.indices, features[places.features]).view_as(hidden)

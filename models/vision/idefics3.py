@@ -13,7 +13,7 @@ from transformers import Idefics3ImageProcessorPil, Idefics3Processor
 
 from conf.errors import UserError
 from data.conversation import Picture
-from models.vision.adapter import VisionAdapter, put_features
+from models.vision.adapter import Places, VisionAdapter, put_features
 
 
 class Idefics3Vision(VisionAdapter):
@@ -51,7 +51,7 @@ class Idefics3Vision(VisionAdapter):
     def stock_inputs(self, images: Sequence[Image], ids: Tensor) -> dict[str, Tensor]:
         return dict(self.images([list(images)], return_tensors="pt"))
 
-    def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Tensor) -> dict[str, Any]:
+    def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Places) -> dict[str, Any]:
         tiles = pixels["tiles"].to(text.device, non_blocking=True).to(text.dtype)
         features = model.model.connector(model.model.vision_model(tiles).last_hidden_state)
         return {"inputs_embeds": put_features(text, places, features.flatten(0, 1))}

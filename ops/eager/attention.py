@@ -24,6 +24,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tenso
     seen = torch.block_diag(*(torch.ones(length, length) for length in pattern.lengths))
     if pattern.is_causal:
         seen = seen.tril().triu(1 - (pattern.window or len(seen)))
-    scores = torch.einsum("bqhd,bkhd->bhqk", query, key) * pattern.scale
+    scores = torch.einsum("bqhd,bkhd->bhqk", query.float(), key.float()) * pattern.scale
     weights = scores.masked_fill(seen.to(query.device) == 0, -torch.inf).softmax(-1, dtype=torch.float32)
     return torch.einsum("bhqk,bkhd->bqhd", F.dropout(weights.to(value.dtype), pattern.dropout), value)

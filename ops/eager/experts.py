@@ -32,12 +32,10 @@ def count_tokens(chosen: Tensor, experts: int) -> Tensor:
     return torch.zeros(len(chosen), experts, dtype=torch.int32, device=chosen.device).scatter_(1, chosen, 1)
 
 
-def imbalance(logits: Tensor, chosen: Tensor, members: Tensor) -> Tensor:
+def imbalance(logits: Tensor, counts: Tensor, members: Tensor) -> Tensor:
     """Switch Transformer's loss for each sample by itself, summed with the samples' lengths as weights.
 
-    `members` is [samples, tokens], and says which tokens belong to each sample.
+    `members` is [samples, tokens], and says which tokens belong to each sample. `counts` is [samples, experts]: the
+    share of a sample's tokens that chose each expert. The result is a sum over tokens, so ranks may each take some.
     """
-    experts = logits.shape[1]
-    counts = members @ count_tokens(chosen, experts).float()
-    probabilities = members @ logits.softmax(-1, dtype=torch.float32)
-    return experts * ((counts * probabilities).sum(1) / members.sum(1).clamp(min=1)).sum()
+    return logits.shape[1] * (counts * (members @ logits.softmax(-1, dtype=torch.float32))).sum()

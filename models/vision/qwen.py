@@ -1,4 +1,4 @@
-"""Qwen3-VL and Qwen3.5: any resolution, and three-axis rotary positions."""
+"""Qwen's vision models: any resolution, and three-axis rotary positions."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from conf.errors import UserError
 from data.conversation import Picture
-from models.vision.adapter import VisionAdapter, put_features
+from models.vision.adapter import Places, VisionAdapter, put_features
 
 
 class QwenVision(VisionAdapter):
@@ -56,15 +56,12 @@ class QwenVision(VisionAdapter):
     def pixels(self, images: Sequence[Image.Image]) -> dict[str, Tensor]:
         blank = [Image.new("RGB", (self.token_side, self.token_side))]
         inputs = self.processor(list(images) or blank, do_resize=bool(images), return_tensors="pt")
-        grid, merge = inputs["image_grid_thw"], self.tower.spatial_merge_size
-        indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
-            grid, int(self.tower.num_position_embeddings**0.5), align_corners=True, spatial_merge_size=merge
-        )
+        return {"hidden_states": inputs["pixel_values"]} | self._geometry(inputs["image_grid_thw"])
+
+    def _geometry(self, grid: Tensor) -> dict[str, Tensor]:
+        """What the stock tower would work out on the device."""
         return {
-            "hidden_states": inputs["pixel_values"],
-            "interp_indices": indices,
-            "interp_weights": weights,
-            "position_ids": vision_utils.get_vision_position_ids(grid, merge),
+            "position_ids": vision_utils.get_vision_position_ids(grid, self.tower.spatial_merge_size),
             "grid_thw": grid,
             "cu_seqlens": vision_utils.get_vision_cu_seqlens(grid),
         }
@@ -72,7 +69,7 @@ class QwenVision(VisionAdapter):
     def stock_inputs(self, images: Sequence[Image.Image], ids: Tensor) -> dict[str, Tensor]:
         return {**self.processor(images, return_tensors="pt"), "mm_token_type_ids": (ids == self.image_token_id).int()}
 
-    def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Tensor) -> dict[str, Any]:
+    def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Places) -> dict[str, Any]:
         return {"inputs_embeds": put_features(text, places, _run_tower(model, pixels, text).pooler_output)}
 
     def _grid(self, picture: Picture) -> tuple[int, int]:
@@ -83,10 +80,35 @@ class QwenVision(VisionAdapter):
         return height // self.token_side, width // self.token_side
 
 
-class DeepStackVision(QwenVision):
+class WindowedVision(QwenVision):
+    """Most layers of Qwen2.5-VL's tower attend within windows."""
+
+    def _geometry(self, grid: Tensor) -> dict[str, Tensor]:
+        tower = self.tower
+        order, ends = vision_utils.get_vision_window_index(
+            grid,
+            spatial_merge_size=tower.spatial_merge_size,
+            window_size=tower.window_size,
+            patch_size=tower.patch_size,
+        )
+        return super()._geometry(grid) | {"window_index": order, "cu_window_seqlens": ends}
+
+
+class Qwen3Vision(QwenVision):
+    """Its learnt positions are stretched over each picture."""
+
+    def _geometry(self, grid: Tensor) -> dict[str, Tensor]:
+        side, merge = int(self.tower.num_position_embeddings**0.5), self.tower.spatial_merge_size
+        indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
+            grid, side, align_corners=True, spatial_merge_size=merge
+        )
+        return super()._geometry(grid) | {"interp_indices": indices, "interp_weights": weights}
+
+
+class DeepStackVision(Qwen3Vision):
     """Qwen3-VL adds features again after its first layers."""
 
-    def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Tensor) -> dict[str, Any]:
+    def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Places) -> dict[str, Any]:
         features = _run_tower(model, pixels, text)
         # The stock method indexes by a mask, which makes the host wait to learn the result's size.
         model.model.language_model._deepstack_process = partial(put_features, add=True)
@@ -98,6 +120,6 @@ class DeepStackVision(QwenVision):
 
 
 def _run_tower(model: Any, pixels: dict[str, Tensor], text: Tensor) -> Any:
-    read_by_host = ("grid_thw", "cu_seqlens")
+    read_by_host = ("grid_thw", "cu_seqlens", "cu_window_seqlens")
     moved = {name: t.to(text.device, non_blocking=True) for name, t in pixels.items() if name not in read_by_host}
     return model.model.visual(**pixels | moved)

@@ -1,0 +1,38 @@
+name: deepseek_v2
+path: deepseek-ai/DeepSeek-V2
+architecture:
+  model_type: deepseek_v2
+  tie_word_embeddings: false
+  vocab_size: 102400
+  hidden_size: 5120
+  intermediate_size: 12288
+  num_hidden_layers: 60
+  num_attention_heads: 128
+  num_key_value_heads: 128
+  q_lora_rank: 1536
+  kv_lora_rank: 512
+  qk_nope_head_dim: 128
+  qk_rope_head_dim: 64
+  v_head_dim: 128
+  first_k_dense_replace: 1
+  n_routed_experts: 160
+  n_shared_experts: 2
+  num_experts_per_tok: 6
+  moe_intermediate_size: 1536
+  topk_method: group_limited_greedy
+  n_group: 8
+  topk_group: 3
+  norm_topk_prob: false
+  routed_scaling_factor: 16.0
+  aux_loss_alpha: 0.001
+  max_position_embeddings: 163840
+  rms_norm_eps: 1e-6
+  rope_theta: 10000
+  rope_scaling:
+    type: yarn
+    factor: 40.0
+    original_max_position_embeddings: 4096
+    beta_fast: 32.0
+    beta_slow: 1.0
+    mscale: 0.707
+    mscale_all_dim: 0.707

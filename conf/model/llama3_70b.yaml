@@ -1,0 +1,8 @@
+defaults: [llama3_8b, _self_]
+name: llama3_70b
+path: meta-llama/Meta-Llama-3-70B-Instruct
+architecture:
+  hidden_size: 8192
+  intermediate_size: 28672
+  num_hidden_layers: 80
+  num_attention_heads: 64

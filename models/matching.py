@@ -1,0 +1,118 @@
+"""Relates a model's weights to the tensors in its files, whose names and shapes may differ."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from conf.errors import UserError
+from conf.schema import Part
+from models.building import stored_tensors
+from models.checkpoint_files import DTYPE_NAMES, StoredTensor
+from models.families import Family
+from models.saved_runs import Weight
+
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_FUSED_DIMENSIONS = {".experts.gate_up_proj": 4, ".gate_up_proj.weight": 3, ".W_pack.weight": 3}
+Places = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    by_parameter: dict[str, list[StoredTensor]]  # a tied weight may be stored under both names, and experts one by one
+    unused: list[StoredTensor]
+
+
+def match_weights(
+    model: Any, family: Family, tensors: dict[str, StoredTensor], fresh: Collection[Part] = ()
+) -> StoredWeights:
+    """Find each of a whole model's weights among the stored tensors, except those of the `fresh` parts."""
+    aliases = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases[parameter].append(name)
+    by_parameter = {}
+    for name, weight in stored_tensors(model).items():
+        spellings = [spelt for alias in aliases.get(weight, [name]) for spelt in _spellings(alias, family)]
+        spellings.append(name.removeprefix(f"{model.base_model_prefix}."))  # as in a checkpoint of the bare decoder
+        places: Places = {spelt: () for spelt in spellings if spelt in tensors}
+        apart = (_expert_places(spelt, weight, family) for spelt in spellings)
+        places = places or next((found for found in apart if found and next(iter(found)) in tensors), {})
+        if places or (isinstance(weight, nn.Parameter) and family.part_of(name) not in fresh):
+            places = places or {spellings[0]: ()}
+            by_parameter[name] = [_fitted(tensors, spelt, place, weight) for spelt, place in places.items()]
+    used = {stored.name for found in by_parameter.values() for stored in found}
+    return StoredWeights(
+        by_parameter, [t for name, t in tensors.items() if name not in used and "inv_freq" not in name]
+    )
+
+
+def describe_weights(model: Any, family: Family, stored: StoredWeights | None) -> dict[str, Weight]:
+    """A whole model's weights, under the names that they were stored with, or else are published with."""
+    weights = {}
+    for name, weight in stored_tensors(model).items():
+        published, shape = _spellings(name, family)[0], stock_shape(name, weight.shape)
+        if stored and (found := stored.by_parameter.get(name)):
+            places, transposed = {tensor.name: tensor.place for tensor in found}, found[0].is_transposed
+        else:
+            places = _expert_places(published, weight, family) or {published: ()}
+            # transformers knows a transposed tensor by its shape, so a square one must not be.
+            transposed = family.stored_experts == "transposed" and family.is_of_experts(name) and shape[1] != shape[2]
+        dtype = None if isinstance(weight, nn.Parameter) else DTYPE_NAMES[weight.dtype]
+        weights[name] = Weight(shape=tuple(weight.shape), places=places, is_transposed=transposed, dtype=dtype)
+    return weights
+
+
+def stock_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
+    """Without the axis that a fused weight's parts have here."""
+    if any(name.endswith(ending) and len(shape) == dimensions for ending, dimensions in _FUSED_DIMENSIONS.items()):
+        return (*shape[:-3], shape[-3] * shape[-2], shape[-1])
+    return tuple(shape)
+
+
+def tied_copies_differ(weights: StoredWeights) -> bool:
+    """Whether a weight that the config ties is stored twice with different values. `from_pretrained` then unties it."""
+    rows = 4096
+    return any(
+        not torch.equal(first.read((slice(start, start + rows),)), other.read((slice(start, start + rows),)))
+        for first, *others in weights.by_parameter.values()
+        for other in others
+        if not other.place
+        for start in range(0, first.shape[0], rows)
+    )
+
+
+def _spellings(name: str, family: Family) -> list[str]:
+    return [*(name.replace(ours, theirs, 1) for ours, theirs in family.renames if ours in name), name]
+
+
+def _expert_places(name: str, weight: Tensor, family: Family) -> Places:
+    """The names under which a parameter's experts are published one by one, and their places in it."""
+    module, _, kind = name.rpartition(".")
+    if not module.endswith(".experts") or family.stored_experts == "transposed":
+        return {}
+    gate, up, down = family.stored_experts
+    parts: Places = {gate: (0,), up: (1,)} if weight.ndim == 4 else {down: ()} if kind == "down_proj" else {}
+    return {
+        f"{module}.{expert}.{part}.weight": (expert, *place)
+        for part, place in parts.items()
+        for expert in range(len(weight))
+    }
+
+
+def _fitted(tensors: dict[str, StoredTensor], name: str, place: tuple[int, ...], weight: Tensor) -> StoredTensor:
+    if name not in tensors:
+        raise UserError(f"model.path: the checkpoint has no tensor {name}. Check model.config and the files.")
+    stored, shape = tensors[name], stock_shape(name, weight.shape)[len(place) :]
+    is_transposed = ".experts." in name and len(shape) == 3 and shape != stored.shape == (shape[0], shape[2], shape[1])
+    if (stored.shape != shape and not is_transposed) or (
+        stored.dtype not in _FLOAT_TYPES and weight.is_floating_point()
+    ):
+        raise UserError(
+            f"model.path: {name} is {stored.dtype} {list(stored.shape)} in the checkpoint, but the "
+            f"model needs floats of {list(shape)}. Check model.config, or set model.pretrained=false."
+        )
+    parts = weight.shape[-3] if len(place) + len(shape) < weight.ndim else 1
+    return replace(stored, place=place, parts=parts, is_transposed=is_transposed)

@@ -1,0 +1,79 @@
+"""A model's weights, summed by the unit that FSDP2 gathers and by how a layout cuts them."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from conf.layout import Layout
+from models.families import Family
+from models.undescribed import find_layers
+
+_Cut = Literal["whole", "tp", "tower", "experts"]
+
+
+class Held(NamedTuple):
+    """Elements on one rank: of the weights as they compute, and of its shards of them."""
+
+    trained: float = 0
+    frozen: float = 0
+    trained_shard: float = 0
+    frozen_shard: float = 0
+
+    @property
+    def all(self) -> float:
+        return self.trained + self.frozen
+
+
+@dataclass(frozen=True)
+class Unit:
+    sizes: tuple[tuple[_Cut, bool, int], ...] = ()  # the elements, by their cut and by whether they train
+
+    def held(self, layout: Layout) -> Held:
+        totals = [0.0] * 4
+        for cut, trains, elements in self.sizes:
+            is_split = cut in ("tp", "experts") or (cut == "tower" and layout.shard_tower)
+            own = elements / (layout.tp if is_split else 1) / (layout.ep if cut == "experts" else 1)
+            totals[not trains] += own
+            totals[2 + (not trains)] += own / (layout.expert_shard if cut == "experts" else layout.dp_shard)
+        return Held(*totals)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    layers: list[Unit]
+    tower: Counter[Unit]  # its layers, and the rest of it with the projector
+    embedding: Unit
+    head: Unit  # with all else that lies outside the layers; the embedding's weight again, where they are tied
+    is_tied: bool
+
+    @classmethod
+    def of(cls, model: Any, family: Family) -> "Inventory":
+        layers, embedding = find_layers(model, family), model.get_input_embeddings()
+        tower_layers = list(model.get_submodule(family.tower.layers)) if family.tower else []
+        owners = {weight: module for module in (*layers, *tower_layers, embedding) for weight in module.parameters()}
+        sizes: dict[Any, Counter[tuple[_Cut, bool]]] = defaultdict(Counter)
+        for name, weight in model.named_parameters():
+            owner = owners.get(weight, "head" if family.part_of(name) == "language" else "tower")
+            sizes[owner][_cut_of(name, family), weight.requires_grad] += weight.numel()
+        if is_tied := model.get_output_embeddings().weight is embedding.weight:
+            sizes["head"] += sizes[embedding]
+
+        def unit(owner: Any) -> Unit:
+            return Unit(tuple((cut, trains, count) for (cut, trains), count in sorted(sizes[owner].items())))
+
+        tower = Counter(map(unit, [*tower_layers, "tower"] if family.tower else []))
+        return cls([unit(layer) for layer in layers], tower, unit(embedding), unit("head"), is_tied)
+
+    def of_rank(self, chunks: list[range], is_first: bool, is_last: bool) -> Counter[Unit]:
+        units = Counter(self.layers[index] for chunk in chunks for index in chunk)
+        if is_first:
+            units += self.tower
+            units[self.embedding] += not (self.is_tied and is_last)
+        units[self.head] += is_last
+        return +units
+
+
+def _cut_of(name: str, family: Family) -> _Cut:
+    if family.is_of_experts(name):
+        return "experts"
+    return "tp" if family.is_split_by_tp(name) else "tower" if family.is_split_by_tp(name, True) else "whole"

@@ -1,0 +1,150 @@
+"""Estimates one rank's peak of tensor memory. docs/planner.md gives the model."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from conf.layout import Layout
+from ops.detection import GIB
+from ops.portable.loss import CHUNK_TOKENS
+from planning.hardware import Placement
+from planning.inventory import Held
+from planning.workload import Arrangement, Workload
+
+# For the driver, its kernels' workspaces and the allocator's gaps, and then for each group's communication buffers.
+_RESERVE_GIB = {"npu": (4.0, 0.4), "cuda": (2.0, 0.4), "cpu": (0.0, 0.0)}
+
+
+class Memory(NamedTuple):
+    """Bytes at one moment of a step."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    unsharded: float  # FSDP2's gathered weights, whole gradients and buffers
+    activations: float
+    logits: float  # with the head's gradient, while the loss makes it
+
+
+class Estimate(NamedTuple):
+    peak: Memory
+    least: float  # what no data can avoid
+
+    @property
+    def gib(self) -> float:
+        return sum(self.peak) / GIB
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The memory of one device or, where all of a node's ranks share it, of the host."""
+
+    placement: Placement
+    reserve: float | None
+
+    def reserve_gib(self, layout: Layout) -> float:
+        base, a_group = _RESERVE_GIB[self.placement.device]
+        sizes = (layout.world_size, layout.dp_shard, layout.data_ranks // layout.dp_shard, layout.tp, layout.pp)
+        groups = sum(size > 1 for size in (*sizes, layout.cp, layout.ep, layout.expert_shard * (layout.ep > 1)))
+        return base + a_group * groups if self.reserve is None else self.reserve
+
+    def needed_gib(self, layout: Layout, by_stage: list[float]) -> float:
+        return sum(by_stage) * layout.node_size / layout.pp if self.placement.memory_is_shared else max(by_stage)
+
+    def holds(self, work: Workload, job: Arrangement) -> bool:
+        if self.placement.memory_gib is None:
+            return True
+        room, by_stage = self.placement.memory_gib - self.reserve_gib(job.layout), []
+        for rank in range(job.layout.pp):
+            by_stage.append(estimate(work, job, rank).gib)
+            if self.needed_gib(job.layout, by_stage) > room:
+                return False
+        return True
+
+
+def estimate(work: Workload, job: Arrangement, rank: int) -> Estimate:
+    """The largest of three moments: the loss, the backward pass of the last layer, and that of the embedding."""
+    layout, inventory, size = job.layout, work.inventory, work.element_bytes
+    is_first, is_last = rank == 0, rank == layout.pp - 1
+    units = {unit.held(layout): n for unit, n in inventory.of_rank(job.chunks(rank), is_first, is_last).items()}
+    own = Held(*(sum(held[field] * n for held, n in units.items()) for field in range(4)))
+    layer = max((inventory.layers[chunk[-1]].held(layout) for chunk in job.chunks(rank)), key=lambda held: held.all)
+    head = inventory.head.held(layout) if is_last else Held()
+    embedding = inventory.embedding.held(layout) if is_first else Held()
+    count, tokens = job.micro_batches(work)
+
+    weights, gradients = 4 * own.trained_shard + size * own.frozen_shard, 4 * own.trained_shard
+    optimizer = 0 if layout.offload_optimizer else work.moments * gradients
+    uses_fsdp = layout.data_ranks > 1 or size < 4
+    is_sharded, stays_gathered = layout.dp_shard > 1, uses_fsdp and not layout.reshard_after_forward
+    # A pipeline that does not reshard, and DDP, reduce once a step. Until then their gradients are whole.
+    reduces_once = uses_fsdp and (stays_gathered if layout.pp > 1 else not is_sharded and layout.data_ranks > 1)
+    whole = 4 * own.trained if reduces_once else gradients
+    gathered = size * (own.all if stays_gathered else head.all) * uses_fsdp
+    least = weights + optimizer + (whole + gathered if reduces_once else gradients)
+
+    def reducing(unit: Held) -> float:
+        """The buffer that a unit's gradients are copied to, and the shard that comes of it."""
+        return 4 * (unit.trained + unit.trained_shard) * (uses_fsdp and not reduces_once)
+
+    def gathering(unit: Held) -> float:
+        return size * unit.all * (uses_fsdp and not stays_gathered)
+
+    def moment(earlier: bool, unsharded: float, activations: float, logits: float = 0) -> Memory:
+        return Memory(
+            weights,
+            gradients * earlier,
+            optimizer,
+            gathered + (whole - gradients) * earlier + unsharded,
+            activations,
+            logits,
+        )
+
+    kept, working, buffers = _activations(work, job, rank)
+    # Without FSDP2 the head's gradient is added at once, unless it waits for the embedding's.
+    of_head = size * head.trained * (uses_fsdp or (inventory.is_tied and is_first))
+    of_layer = size * layer.trained if uses_fsdp else 4 * layer.trained / 3
+    at_end = max(embedding, head, key=lambda held: held.trained)
+    moments = [
+        moment(count > 1, gathering(layer), kept + buffers, _logits(work, layout, tokens, head) * is_last),
+        moment(count > 1, 2 * gathering(layer) + of_head + of_layer + reducing(layer), kept + buffers + working),
+        moment(True, of_head + size * embedding.trained + gathering(embedding) + reducing(at_end), buffers),
+    ]
+    return Estimate(max(moments, key=sum), least)
+
+
+def _activations(work: Workload, job: Arrangement, rank: int) -> tuple[float, float, float]:
+    """Those kept for the backward pass, what one layer adds in it, and a pipeline's buffers."""
+    layout, chunks, layers = job.layout, job.chunks(rank), work.activations.layers
+    count, tokens = job.micro_batches(work)
+    kinds = Counter((layers[index], job.recompute.of_layer(index)) for chunk in chunks for index in chunk)
+    own_tokens = tokens / layout.cp
+    kept = own_tokens * sum(n * kind.on_rank(layout, mode, tokens) for (kind, mode), n in kinds.items())
+    working = own_tokens * max(kind.in_backward(layout, mode, tokens) for kind, mode in kinds)
+    if rank == 0 and work.activations.tower_layers:
+        patches, tower = tokens * work.most_image_share * work.patches_per_token, work.activations.tower_layer
+        of_layer = tower.mlp_whole + tower.mlp_split / (layout.tp if layout.shard_tower else 1)
+        trains = any(trains for unit in list(work.inventory.tower)[:-1] for _, trains, _ in unit.sizes)
+        kept += (
+            patches
+            * work.activations.tower_layers
+            * (of_layer if job.recompute.mode == "none" else tower.hidden)
+            * trains
+        )
+        kept += patches * 4 * tower.hidden  # the pixels, and the projector's own
+    # 1F1B runs ahead by a micro-batch for each later stage. Interleaved, it counts in virtual stages.
+    later, virtual = layout.pp - 1 - rank, layout.virtual_stages
+    in_flight = min(count, (1 + (later if virtual == 1 else 2 * later + (virtual - 1) * layout.pp)) / virtual)
+    links = 2 * virtual - (rank == 0) - (rank == layout.pp - 1)
+    hidden = layers[0].hidden * tokens / layout.sequence_shards
+    return kept * in_flight, working, hidden * links * (count + in_flight)
+
+
+def _logits(work: Workload, layout: Layout, tokens: int, head: Held) -> float:
+    labels, size = tokens / layout.cp, work.element_bytes
+    states = labels * (3 * work.activations.layers[-1].hidden + work.activations.layers[-1].between / 2)
+    if work.has_full_logits:
+        return states + 3 * 4 * labels * work.vocabulary
+    rounded = size * (size < 4)  # each product comes in bf16, and is then widened
+    chunk = min(labels, CHUNK_TOKENS) * work.vocabulary / layout.tp
+    return states + (4 + rounded) * (chunk + head.trained)

@@ -1,0 +1,167 @@
+"""Settles how a job is laid out, and how that stands against the devices' memory."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from conf.schema import Settings
+from models.source import Source
+from ops.detection import GIB
+from ops.device import DTYPES
+from ops.registry import Kernels
+from planning.activations import Activations
+from planning.costs import Flops
+from planning.data_plan import DataPlan
+from planning.hardware import Placement
+from planning.inventory import Inventory
+from planning.memory import Budget, Estimate, Memory, estimate
+from planning.search import Candidate, Search
+from planning.shape import Shape, check_model_split
+from planning.workload import Arrangement, Workload
+
+
+@dataclass(frozen=True)
+class Sizing:
+    job: Arrangement
+    flops: Flops
+    budget: Budget
+    stages: list[Estimate]  # for each pipeline rank
+    fits: bool | None  # None: the memory is not known
+    ranking: list[tuple[Candidate, float]]  # of parallel=auto, each with its peak in GiB
+    nearest: str | None  # the overrides with which it would fit
+
+    @property
+    def peak_gib(self) -> float:
+        return max(stage.gib for stage in self.stages)
+
+    @property
+    def least_gib(self) -> float:
+        return self.budget.needed_gib(self.job.layout, [stage.least / GIB for stage in self.stages])
+
+    @property
+    def reserve_gib(self) -> float:
+        return self.budget.reserve_gib(self.job.layout)
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self.least_gib > (self.budget.placement.memory_gib or float("inf"))
+
+    def problem(self) -> str:
+        needed = self.budget.needed_gib(self.job.layout, [stage.gib for stage in self.stages]) + self.reserve_gib
+        need = (
+            f"The job needs at least {self.least_gib:.1f} GiB before any activation"
+            if self.is_hopeless
+            else f"With full micro-batches the job needs about {needed:.1f} GiB"
+        )
+        way = (
+            f"The nearest job that fits adds: {self.nearest}"
+            if self.nearest
+            else "Lower data.max_length, or train less of the model."
+        )
+        return f"{need}, but there are {self.budget.placement.memory_gib:.1f}. {way}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "memory_gib": self.peak_gib,
+            "memory_counts": "the fullest rank's tensors at their peak, with full micro-batches",
+            "least_memory_gib": max(stage.least for stage in self.stages) / GIB,
+            "reserve_gib": self.reserve_gib,
+            "stage_memory_gib": [{part: size / GIB for part, size in s.peak._asdict().items()} for s in self.stages],
+            "fits": self.fits,
+            "nearest_fit": self.nearest,
+            "ranking": [
+                {"layout": _name(one), "seconds": one.seconds._asdict(), "memory_gib": gib} for one, gib in self.ranking
+            ],
+        }
+
+    def describe_memory(self) -> list[str]:
+        placement = self.budget.placement
+        needed = self.budget.needed_gib(self.job.layout, [stage.gib for stage in self.stages])
+        head = f"{needed:.2f} GiB at the peak" + (
+            f", and {self.reserve_gib:.1f} in reserve" if self.reserve_gib else ""
+        )
+        if placement.memory_gib:
+            holder = "the host's" if placement.memory_is_shared else "a device's"
+            head += f", of {holder} {placement.memory_gib:.0f} GiB: it {'fits' if self.fits else 'does not fit'}"
+        columns = ["stage", "layers", *Memory._fields, "peak"]
+        rows = [
+            [str(rank), "+".join(str(len(chunk)) for chunk in self.job.chunks(rank))]
+            + [f"{size / GIB:.2f}" for size in (*stage.peak, sum(stage.peak))]
+            for rank, stage in enumerate(self.stages)
+        ]
+        return [head, *_table([columns, *rows])]
+
+    def describe_ranking(self) -> list[str]:
+        rows = [
+            [*(f"{seconds:.2f}" for seconds in (sum(one.seconds), *one.seconds)), f"{gib:.1f}"]
+            for one, gib in self.ranking
+        ]
+        lines = _table([["s a step", "compute", "communication", "bubble", "GiB"], *rows])
+        return [
+            f"{line}  {name}".rstrip()
+            for line, name in zip(lines, ["", *(_name(one) for one, _ in self.ranking)], strict=True)
+        ]
+
+
+def size_job(
+    settings: Settings, placement: Placement, source: Source, data: DataPlan, model: Any, kernels: Kernels
+) -> tuple[Settings, Sizing]:
+    """This uses up `model`, a skeleton. The settings that come back hold what parallel=auto has chosen."""
+    work, budget = (
+        _workload(settings, placement, source, data, model, kernels),
+        Budget(placement, settings.hardware.reserve_gib),
+    )
+    # The token limit does not bound a tower's activations: one token may stand for 16 patches.
+    tower_trains = source.family.tower is not None and "vision" not in settings.model.freeze
+    search = Search(settings, work, budget, "vision" if tower_trains else "none")
+    if ranking := search.best() if settings.parallel.search else []:
+        job, nodes = ranking[0].job, {"nodes": placement.layout.nodes} if placement.layout.nodes > 1 else {}
+        settings = settings.changed(
+            parallel=ranking[0].parallel,
+            train={"recompute": job.recompute.mode},
+            hardware={"devices": job.layout.node_size},
+            cluster=nodes,
+        )
+    else:
+        check_model_split(settings.parallel, work.shape)
+        job = search.arranged(settings.parallel, placement.layout)
+
+    def stages(job: Arrangement) -> list[Estimate]:
+        return [estimate(work, job, rank) for rank in range(job.layout.pp)]
+
+    fits = None if placement.memory_gib is None else budget.holds(work, job)
+    peaks = [(one, max(stage.gib for stage in stages(one.job))) for one in ranking]
+    nearest = replace(search, settings=settings).nearest(job) if fits is False else None
+    return settings, Sizing(job, work.flops, budget, stages(job), fits, peaks, nearest)
+
+
+def _workload(
+    settings: Settings, placement: Placement, source: Source, data: DataPlan, model: Any, kernels: Kernels
+) -> Workload:
+    family, train, dtype = source.family, settings.train, DTYPES[placement.precision]
+    text, vision = model.config.get_text_config(), getattr(model.config, "vision_config", None)
+    patches = getattr(vision, "spatial_merge_size", getattr(model.config, "scale_factor", 1)) ** 2
+    return Workload(
+        shape=Shape.of(model.config.to_dict()),
+        inventory=Inventory.of(model, family),
+        flops=Flops.of(model, family, patches),
+        activations=Activations.of(model, family, kernels, dtype),
+        element_bytes=dtype.itemsize,
+        moments=2 if "adam" in settings.optimizer.target.lower() else 0,
+        vocabulary=text.vocab_size,
+        top_k=text.num_experts_per_tok if family.experts else 0,
+        has_full_logits=kernels["cross_entropy_loss_implementation"].name == "eager",
+        max_length=settings.data.max_length,
+        step_tokens=train.global_batch_tokens or train.global_batch_size * settings.data.max_length,
+        image_share=data.image_shares[0],
+        most_image_share=data.image_shares[1],
+        patches_per_token=patches,
+    )
+
+
+def _name(one: Candidate) -> str:
+    return f"{one.job.layout.describe()}, recompute {one.job.recompute.mode}"
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
