@@ -64,7 +64,7 @@ def compare(overrides: list[str], done: set[str]) -> None:
     device, dtype = torch.device(placement.device), DTYPES[placement.precision]
     lengths, *sizes = CPU_SIZES if device.type == "cpu" else ACCELERATOR_SIZES
     skeleton = build_skeleton(settings.model.target, source.config, ())
-    model = read_traits(skeleton, source.family, settings.parallel.tp, placement.precision, sum(lengths))
+    model = read_traits(skeleton, source.family, placement.layout, placement.precision, sum(lengths))
     print(f"{settings.model.path} on {placement.found.name or device}, {placement.precision}, samples of {lengths}")
     for key in [key for key in KERNELS if model.uses(key) and key not in done]:
         done.add(key)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from conf.errors import UserError
 from models import export as export_module
-from models.checkpoint_files import stock_shape
+from models.matching import stock_shape
 from parallel.shards import gather
 from stages.export import export
 from stages.train import build_trainer

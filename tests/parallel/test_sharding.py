@@ -39,7 +39,7 @@ def test_parameter_and_optimizer_bytes(model_folder, corpus, tmp_path, layout, s
         assert weights == pytest.approx(4 * plan.parameters / shards, rel=0.03)
         assert moments == pytest.approx(8 * plan.parameters / shards, rel=0.03)
         gradients = 2 * 2 * weights if shards == 8 else weights  # under PP, FSDP2 holds them and the weights whole
-        assert weights + gradients + moments == pytest.approx(plan.to_json()["memory_gib"] * GIB, rel=0.03)
+        assert weights + gradients + moments == pytest.approx(plan.to_json()["least_memory_gib"] * GIB, rel=0.03)
 
 
 @pytest.fixture(scope="module")

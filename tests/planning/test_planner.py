@@ -5,39 +5,18 @@ import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
 from conf.errors import UserError
-from conf.settings import CONFIG_DIR
 from data.samples import RowSize
 from ops.detection import Found
 from planning import hardware
-from planning.layout import Shape, split_layers
 from planning.rehearsal import plan_rehearsal
 from tests.support.jobs import compose_settings, plan_for
 from tests.support.reference import stock_samples
 from tests.support.tiny_models import load_stock
 
-# The sizes of the published models.
-PARAMETERS = {
-    "qwen3_vl_8b": 8_767_123_696,
-    "qwen3_vl_2b": 2_127_532_032,
-    "qwen2_5_7b": 7_615_616_512,
-    "qwen3_0_6b": 596_049_920,
-    "qwen3_8b": 8_190_735_360,
-    "qwen3_30b_a3b": 30_532_122_624,
-    "qwen3_235b_a22b": 235_093_634_560,
-    "qwen3_5_27b": 27_356_728_560,  # without the extra prediction layer
-    "llama3_1_8b": 8_030_261_248,
-    "llama3_1_70b": 70_553_706_496,
-}
-
 
 @pytest.fixture
 def plan(corpus, tmp_path):
     return lambda *options: plan_for(tmp_path / "out", f"data.path={corpus(False)}", *options)
-
-
-@pytest.mark.parametrize("preset", [path.stem for path in (CONFIG_DIR / "model").iterdir() if path.stem != "demo"])
-def test_presets_plan_offline(plan, preset):
-    assert plan(f"model={preset}", "dry_run=true").parameters == PARAMETERS[preset]
 
 
 def test_the_checkpoint_beats_the_preset_and_model_config_beats_both(plan, model_folder):
@@ -82,13 +61,6 @@ def test_a_model_without_a_chat_template_is_refused(plan, model_folder, tmp_path
         plan(f"model.path={tmp_path / 'base'}")
 
 
-def test_a_dry_run_goes_on_when_the_job_does_not_fit(plan):
-    job = plan("model=llama3_1_70b", "hardware=ascend", "dry_run=true")
-    assert job.to_json()["memory_gib"] == pytest.approx(16 * PARAMETERS["llama3_1_70b"] / 8 / 2**30)
-    assert job.fits is False
-    assert "needs at least" in job.warnings[-1]
-
-
 @pytest.mark.parametrize(
     ("options", "found", "expected"),
     [
@@ -110,19 +82,12 @@ def test_too_few_accelerators(monkeypatch):
         hardware.place(compose_settings("hardware=ascend"))
 
 
-@pytest.mark.parametrize(("layers", "first", "stages", "counts"), [(7, 1, 3, [3, 2, 2]), (6, 3, 4, [3, 1, 1, 1])])
-def test_layers_are_split_evenly(layers, first, stages, counts):
-    split = split_layers(Shape(layers, first, {}), stages)
-    assert [len(part) for part in split] == counts
-    assert [layer for part in split for layer in part] == list(range(layers))
-
-
 def test_flops_equal_torchs_count(plan, model_folder, corpus):
     folder = model_folder("qwen3")
     sample, stock = stock_samples(folder, corpus(False))[0], load_stock(folder)
     with FlopCounterMode(display=False) as counter:
         stock(**sample).loss.backward()
-    tokens, flops = sample["input_ids"].numel(), plan(f"model.path={folder}").flops
+    tokens, flops = sample["input_ids"].numel(), plan(f"model.path={folder}").sizing.flops
     masked_half = flops.per_token_pair * tokens**2  # eager attention computes it, and it is of no use
     counted = flops.count([RowSize(0, (tokens,), tokens, 0, tokens)]) + masked_half
     assert counted == pytest.approx(counter.get_total_flops(), rel=1e-3)

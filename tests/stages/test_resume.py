@@ -76,7 +76,15 @@ def pipelined(plan, tmp_path_factory):
     return whole, part
 
 
-@pytest.mark.parametrize("layout", ["parallel=single", "hardware.devices=2", "parallel=tp2 hardware.devices=6"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "parallel=single",
+        "hardware.devices=2",
+        "parallel=tp2 hardware.devices=6",
+        "parallel=hsdp parallel.cp=2 parallel.offload_optimizer=true",
+    ],
+)
 def test_a_resume_may_change_the_layout(plan, pipelined, tmp_path, layout):
     whole, folder = pipelined[0], shutil.copytree(pipelined[1], tmp_path / "run")
     on_ranks(_train, plan(folder, layout, dropout=0))

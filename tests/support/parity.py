@@ -20,4 +20,4 @@ def check_parity(plan, frozen=(), work=train_and_record):
         for rank in ranks:
             assert_tensors_match(rank[index], {name: stock["gradients"][name] for name in rank[index]})
     exported = load_stock(plan.settings.output_dir / "hf")
-    assert_tensors_match({name: p.detach() for name, p in exported.named_parameters()}, weights)
+    assert_tensors_match(exported.state_dict(), weights)

@@ -15,15 +15,20 @@ from tests.support.tiny_models import load_stock
 ADAMW = {"lr": 0.01, "betas": [0.9, 0.95], "eps": 0.001, "weight_decay": 0.1}
 
 
-class _NoVideo(transformers.Qwen3VLProcessor):
-    @classmethod
-    def get_attributes(cls):
-        return ["image_processor", "tokenizer"]
-
-
 def stock_processor(folder):
-    model_type = json.loads((folder / "config.json").read_text())["model_type"]
-    return (_NoVideo if model_type in ("qwen3_vl", "qwen3_5") else transformers.AutoProcessor).from_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    if "vision_config" not in config:
+        return transformers.AutoTokenizer.from_pretrained(folder, config=transformers.PreTrainedConfig())
+    if not config["model_type"].startswith("qwen"):
+        return transformers.AutoProcessor.from_pretrained(folder)
+    names = {"qwen2_vl": "Qwen2VLProcessor", "qwen2_5_vl": "Qwen2_5_VLProcessor"}
+
+    class NoVideo(getattr(transformers, names.get(config["model_type"], "Qwen3VLProcessor"))):
+        @classmethod
+        def get_attributes(cls):
+            return ["image_processor", "tokenizer"]
+
+    return NoVideo.from_pretrained(folder)
 
 
 def stock_samples(folder, data, max_length=MAX_LENGTH):
@@ -54,9 +59,7 @@ def _loss(model, sample, labels, tokens):
     if not getattr(config, "output_router_logits", False):
         return output.loss
     # Stock code pools the layers. The documented loss is its function on each layer by itself.
-    layers = [
-        load_balancing_loss_func((x,), config.num_experts, config.num_experts_per_tok) for x in output.router_logits
-    ]
+    layers = [load_balancing_loss_func((x,), x.shape[-1], config.num_experts_per_tok) for x in output.router_logits]
     balancing = sum(layers) / len(layers) * sample["input_ids"].numel() / tokens
     return output.loss + config.router_aux_loss_coef * (balancing - output.aux_loss)
 
@@ -74,6 +77,9 @@ def train_stock(folder, data, frozen=()):
     ]
     optimizer = torch.optim.AdamW(groups, **ADAMW, foreach=False)
     samples, steps = stock_samples(folder, data), []
+    choices = {module: [] for module in model.modules() if hasattr(module, "e_score_correction_bias")}
+    for router in choices:
+        router.register_forward_hook(lambda module, _, output: choices[module].append(output[2].flatten()))
     for start in range(0, len(samples), ROWS_A_STEP):
         rows = [sample for sample in samples[start : start + ROWS_A_STEP] if (sample["labels"] != -100).any()]
         labels = sum(int((sample["labels"] != -100).sum()) for sample in rows)
@@ -89,7 +95,11 @@ def train_stock(folder, data, frozen=()):
         )
         optimizer.step()
         optimizer.zero_grad()
-    return steps, {name: parameter.detach() for name, parameter in model.named_parameters()}
+        for router, chosen in choices.items():  # DeepSeek-V3's report, section 2.1.2
+            load = torch.cat(chosen).bincount(minlength=len(router.weight)).double()
+            router.e_score_correction_bias += 0.001 * (load.mean() - load).sign()
+            chosen.clear()
+    return steps, {name: tensor.detach() for name, tensor in model.state_dict().items()}
 
 
 def assert_tensors_match(actual, expected, tolerance=1e-4):
@@ -98,6 +108,6 @@ def assert_tensors_match(actual, expected, tolerance=1e-4):
     largest = max((tensor.abs().max() for tensor in expected.values()), default=0)
     for name, tensor in expected.items():
         # Softmax ignores a shift of all keys, so without rotary positions a key bias's gradient is rounding noise.
-        scale = largest if "vision_model" in name and name.endswith("k_proj.bias") else tensor.abs().max()
+        scale = largest if "vision_" in name and name.endswith("k_proj.bias") else tensor.abs().max()
         error = (actual[name].view_as(tensor) - tensor).abs().max() / scale
         assert error <= tolerance, f"{name} is off by {error:.1e}"

@@ -7,6 +7,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from models.builtin_tokenizer import write_builtin_tokenizer
+from tests.support.baichuan import PlainBaichuan
 
 # The vocabulary is odd, so that TP and FSDP2 cut it unevenly. The padding id is the end-of-turn token, as in SmolLM2.
 TEXT = {
@@ -46,7 +47,7 @@ LLAMA3_ROPE = {
 }
 QWEN3_MOE = TEXT | {
     "model_type": "qwen3_moe",
-    "num_experts": 7,
+    "num_experts": 6,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 16,
     "norm_topk_prob": True,
@@ -65,7 +66,69 @@ QWEN3_5_TEXT = {key: value for key, value in TEXT.items() if key != "rope_theta"
     "linear_value_head_dim": 12,
     "rope_parameters": {"rope_theta": 1234.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
 }
+QWEN2_VL_TEXT = {key: value for key, value in TEXT.items() if key != "head_dim"} | {
+    "rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]},
+    "tie_word_embeddings": False,
+}
+QWEN_PATCHES = {"depth": 2, "num_heads": 2, "patch_size": 4, "temporal_patch_size": 2, "spatial_merge_size": 2}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 12}
+QWEN3_5_MOE = {key: value for key, value in QWEN3_5_TEXT.items() if key != "intermediate_size"} | EXPERTS
+QWEN3_5_MOE |= {"num_experts": 4, "shared_expert_intermediate_size": 10}
+DEEPSEEK = {key: value for key, value in TEXT.items() if key != "head_dim"} | EXPERTS
+DEEPSEEK |= {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 12,
+    "kv_lora_rank": 10,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 6,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.5,
+    "max_position_embeddings": 4096,
+    "rope_scaling": {"type": "yarn", "factor": 128.0, "original_max_position_embeddings": 32}
+    | {"mscale": 0.7, "mscale_all_dim": 0.7},
+}
+BAICHUAN = {key: TEXT[key] for key in ("vocab_size", "intermediate_size", "num_hidden_layers", "pad_token_id")}
+BAICHUAN |= {"model_type": "baichuan", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+CLIP = {"hidden_size": 16, "intermediate_size": 22, "num_hidden_layers": 3, "num_attention_heads": 2}
+CLIP |= {"model_type": "clip_vision_model", "image_size": 12, "patch_size": 4}
 CONFIGS = {
+    "mistral": TEXT | {"model_type": "mistral", "sliding_window": 9},
+    "mixtral": TEXT
+    | {"model_type": "mixtral", "num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5},
+    "glm": TEXT | {"model_type": "glm", "partial_rotary_factor": 0.5},
+    "glm4": TEXT | {"model_type": "glm4", "partial_rotary_factor": 0.5},
+    "deepseek_v2": DEEPSEEK | {"model_type": "deepseek_v2", "q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": DEEPSEEK | {"model_type": "deepseek_v3"},
+    "baichuan_7b": BAICHUAN | {"hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 4096},
+    "baichuan_13b": BAICHUAN | {"hidden_size": 48, "num_attention_heads": 12, "model_max_length": 4096},
+    "qwen2_vl": QWEN2_VL_TEXT
+    | {"model_type": "qwen2_vl", "vision_config": QWEN_PATCHES | {"embed_dim": 16, "hidden_size": 32}},
+    "qwen2_5_vl": QWEN2_VL_TEXT
+    | {
+        "model_type": "qwen2_5_vl",
+        "vision_config": QWEN_PATCHES
+        | {"hidden_size": 16, "intermediate_size": 21, "out_hidden_size": 32}
+        | {"window_size": 16, "fullatt_block_indexes": [1]},
+    },
+    "qwen3_vl_moe": QWEN3_VL
+    | {"model_type": "qwen3_vl_moe", "text_config": QWEN3_VL["text_config"] | EXPERTS | {"num_experts": 4}},
+    "qwen3_5_moe_text": QWEN3_5_MOE | {"model_type": "qwen3_5_moe_text"},
+    "qwen3_5_moe": {
+        "model_type": "qwen3_5_moe",
+        "text_config": QWEN3_5_MOE,
+        "vision_config": {key: value for key, value in QWEN3_VL["vision_config"].items() if "deepstack" not in key},
+    },
+    "llava": {
+        "model_type": "llava",
+        "tie_word_embeddings": False,
+        "text_config": TEXT | {"model_type": "llama"},
+        "vision_config": CLIP,
+    },
     "qwen3_moe": QWEN3_MOE,
     "qwen3_5_text": QWEN3_5_TEXT | {"model_type": "qwen3_5_text"},
     "qwen3_5": {
@@ -97,12 +160,21 @@ CONFIGS = {
 }
 
 
+# Families that Upslope has no description of. The first keeps packed samples apart, and the second does not.
+UNDESCRIBED = {
+    "gemma2": TEXT | {"model_type": "gemma2", "sliding_window": 7, "final_logit_softcapping": 2.0},
+    "bloom": {"model_type": "bloom", "vocab_size": 351, "hidden_size": 32, "n_layer": 2, "n_head": 4},
+}
+
+
 def has_vision(name):
-    return "vision_config" in CONFIGS[name]
+    return "vision_config" in CONFIGS.get(name, ())
 
 
 def load_stock(folder, **options):
     config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] == "baichuan":
+        return PlainBaichuan.read(folder)
     auto = transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
     return auto.from_pretrained(
         folder, **{"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"} | options
@@ -110,20 +182,26 @@ def load_stock(folder, **options):
 
 
 def write_model(name, folder, changes=None):
-    config = CONFIGS[name] | (changes or {})
+    config = (CONFIGS | UNDESCRIBED)[name] | (changes or {})
     if name == "idefics3":
         config |= _write_idefics3_processor(folder)
     else:
         config = write_builtin_tokenizer(folder, config) | config
-    parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
+    if name == "llava":
+        _write_llava_processor(folder)
     auto = transformers.AutoModelForImageTextToText if has_vision(name) else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
-    model = auto.from_config(parsed)
+    if name.startswith("baichuan"):
+        model = PlainBaichuan(config)
+    else:
+        model = auto.from_config(transformers.AutoConfig.for_model(**json.loads(json.dumps(config))))
     with torch.no_grad():
         for parameter in model.parameters():  # biases of zero and norms of one would hide mistakes
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
         for net in (module for module in model.modules() if hasattr(module, "A_log")):
             net.A_log.sub_(4)  # as drawn, a delta net forgets at once, which would hide a leak
+        for bias in (buffer for key, buffer in model.named_buffers() if key.endswith("correction_bias")):
+            bias.normal_(std=0.05)
     generation = (folder / "generation_config.json").read_text()
     model.save_pretrained(folder)
     (folder / "generation_config.json").write_text(generation)
@@ -145,3 +223,16 @@ def _write_idefics3_processor(folder):
         chat_template=template.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>"),
     ).save_pretrained(folder)
     return {"image_token_id": tokenizer.token_to_id("<image>")}
+
+
+def _write_llava_processor(folder):
+    template = (folder / "chat_template.jinja").read_text()
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessorPil.from_pretrained(folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+        patch_size=CLIP["patch_size"],
+        vision_feature_select_strategy="default",
+        chat_template=template,
+        image_token="<|image_pad|>",
+        num_additional_image_tokens=1,
+    ).save_pretrained(folder)

@@ -49,7 +49,7 @@ def test_a_picture_that_breaks_in_a_worker_names_its_row(model_folder, corpus, t
 
 
 def _rehearse_without_summing_head_norms(plan, mesh):
-    engine.head_norm_parameters = lambda _: set()
+    engine.partial_parameters = lambda _: set()
     trainer = build_trainer(plan, mesh)
     run_stages(plan, trainer, [StockCheck(trainer, _stock_model(plan) if mesh.tp_rank == 0 else None, True)])
 
