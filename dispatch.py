@@ -16,6 +16,7 @@ from conf.environment import added_environment
 from conf.errors import RunError, Stopped, UserError
 from conf.schema import Settings
 from conf.settings import read_settings, write_settings
+from conf.task_keys import TASK_KEYS, GrpoKeys
 from launchers import slurm_commands
 from launchers.freezing import freeze_code
 from launchers.joined import JoinedLauncher, Seat
@@ -251,9 +252,17 @@ def _train(output_dir: Path, launch: Any) -> None:
 
 def _submit(launcher: SlurmLauncher, request: Request, settings: Settings) -> Job | None:
     components = (settings.model, settings.task, settings.optimizer, settings.scheduler)
-    freeze_code(request.folder / "code", [component.target for component in components])
+    freeze_code(request.folder / "code", [component.target for component in components] + _named_functions(settings))
     write_settings(settings, request.folder / "config.yaml")
     job = launcher.submit(request, run_submitted, request.folder / "config.yaml")
     record(settings.output_dir, "queued", job=job.id)
     print(f"Submitted job {job.id}. Its log is {job.log}", flush=True)
     return job if launcher.wait else None
+
+
+def _named_functions(settings: Settings) -> list[str]:
+    """GRPO's rewards and sampler."""
+    if TASK_KEYS.get(settings.task.target) is not GrpoKeys:
+        return []
+    keys = GrpoKeys(**settings.task.arguments)
+    return [keys.sampler, *(reward["_target_"] for reward in keys.rewards if "_target_" in reward)]

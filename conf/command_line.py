@@ -15,13 +15,19 @@ from yaml import YAMLError
 
 from conf.errors import RunError, UserError, full_disk, invalid_choice, unknown_key
 from conf.settings import is_secret, known_keys
+from conf.task_keys import TASK_KEYS
 from conf.windows import accept_windows_files
 
 _TEXT_KEY = re.compile(
     r"(path|dir|root|revision|resume|gres|partition|account|time_limit|template|subset|split)$|hardware\.env\.|data\.(columns|filter)\."
 )
 _FREE_KEY = re.compile(r"(model\.config|hardware\.env|cluster\.options|data\.columns|data\.filter)\.")
-_OPTION_WITH_KEYS = {"fp8": "fp8=hybrid", "cluster": "cluster=slurm", "checkpoint": "checkpoint=default"}
+_OPTION_WITH_KEYS = {
+    "fp8": "fp8=hybrid",
+    "peft": "peft=lora",
+    "cluster": "cluster=slurm",
+    "checkpoint": "checkpoint=default",
+}
 _PATH_GROUPS = ("model", "data")
 _LIST_KEYS = ("data.path", "data.validation_path")
 _HYDRA_SYNTAX = re.compile(r"""null$|['"]|choice\(""")
@@ -70,7 +76,12 @@ def explain_hydra_error(error: Exception) -> UserError:
             if needed := _OPTION_WITH_KEYS.get(key.partition(".")[0]):
                 return UserError(f"{key} has no effect in this job. Add {needed}, or remove it.")
             return UserError(f"The chosen {key.partition('.')[0]} has no key {key}. Remove it, or choose another.")
-        return unknown_key(key, known_keys())
+        owners = [target.split(".")[1] for target, keys in TASK_KEYS.items() if key in known_keys(keys, "task.")]
+        if owners:
+            return UserError(f"{key} has no effect in this job. Add task={' or task='.join(owners)}, or remove it.")
+        return unknown_key(
+            key, known_keys() + [key for keys in TASK_KEYS.values() for key in known_keys(keys, "task.")]
+        )
     cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
     return UserError(message + cause)
 

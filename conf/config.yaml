@@ -9,6 +9,7 @@ defaults:
   - checkpoint: default
   - cluster: local
   - task: sft
+  - peft: none
   - data: demo
   - optimizer: adamw
   - scheduler: cosine

@@ -1,124 +1,41 @@
 """The type of every config key. The defaults stand in the YAML files."""
 
-import codecs
-import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from hydra.utils import instantiate
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Location = Annotated[Path, Field(strict=False), AfterValidator(lambda path: _located(path))]
-EnvironmentValue = Annotated[
-    str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)
-]
-_RESUME_KEYWORDS = ("auto", "never")
+from conf.task_keys import TASK_KEYS
+from conf.values import (
+    RESUME_KEYWORDS,
+    Beta,
+    Column,
+    Count,
+    DataFormat,
+    DataPaths,
+    EnvironmentValue,
+    Location,
+    NonNegative,
+    Positive,
+    SbatchText,
+    Section,
+    Share,
+    absolute_unless_keyword,
+    as_list,
+    has_placeholder,
+    known_encoding,
+    name_or_file,
+    pattern,
+    quoted,
+    switch_to_recompute,
+)
 
 DeviceType = Literal["cpu", "cuda", "npu"]
 Part = Literal["vision", "projector", "language"]
 Precision = Literal["fp32", "bf16"]
 Recompute = Literal["none", "vision", "selective", "full"]
-DataFormat = Literal[
-    "auto", "text", "alpaca", "sharegpt", "llava", "sharegpt4v", "openai", "moss", "prompt",
-    "GeneralPretrainHandler", "GeneralInstructionHandler", "MOSSInstructionHandler",
-    "AlpacaStyleInstructionHandler", "SharegptStyleInstructionHandler",
-]  # fmt: skip
-Column = Literal[
-    "text", "instruction", "input", "output", "system", "history", "messages", "conversations", "chat", "tools",
-    "image", "images", "prompt", "answer", "chosen", "rejected", "chosen_messages", "rejected_messages",
-    "role", "content",
-]  # fmt: skip
-TemplateName = Literal["qwen", "qwen3", "llama3", "glm4", "llama2", "vicuna_v1", "baichuan2", "plain"]
-_DATASET_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|gz|parquet|arrow|feather|[ct]sv|txt|bin|idx)$", re.IGNORECASE)
-
-
-def _located(path: Path) -> Path:
-    """A path that was written on Windows has backslashes."""
-    return (path if path.exists() else Path(str(path).replace("\\", "/"))).expanduser().absolute()
-
-
-def _path_or_hub_id(value: object) -> Path | str:
-    if not isinstance(value, str | Path):
-        raise PydanticCustomError("path", "it must be a path, or a list of paths")
-    path = Path(value)
-    is_id = _DATASET_ID.fullmatch(str(value)) and not _FILE_ENDING.search(path.name) and not path.parent.is_dir()
-    return str(value) if is_id else _located(path)
-
-
-def _paths(value: object) -> object:
-    return [_path_or_hub_id(item) for item in value] if isinstance(value, list) and value else _path_or_hub_id(value)
-
-
-def _known_encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except (LookupError, UnicodeError):
-        raise PydanticCustomError("encoding", "Python knows no such encoding. Try gbk, big5 or cp1252") from None
-    return codecs.lookup(name).name
-
-
-def _name_or_file(value: str) -> str:
-    return value if value in get_args(TemplateName) else str(_located(Path(value)))
-
-
-def _pattern(value: object) -> object:
-    return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
-
-
-def _has_placeholder(value: str) -> str:
-    if "{name}" not in value and "{path}" not in value:
-        raise PydanticCustomError("path", "it must hold {name} or {path}")
-    return value
-
-
-DataPaths = Annotated[Any, PlainValidator(_paths)]  # a Path, a hub id, or a list of those
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _switch_to_recompute(value: object) -> object:
-    return ("full" if value else "none") if isinstance(value, bool) else value
-
-
-def _absolute_unless_keyword(value: str) -> str:
-    return value if value in _RESUME_KEYWORDS else str(Path(value).expanduser().resolve())
-
-
-def _quoted(value: object) -> object:
-    if isinstance(value, int):
-        raise PydanticCustomError("quotes", "in a YAML file it needs quotes, because YAML reads 1:00:00 as 3600")
-    return value
-
-
-def _one_line(value: str) -> str:
-    if not value.isprintable():
-        raise PydanticCustomError("line", "it must be one line, since it goes into the job script")
-    return value
-
-
-SbatchText = Annotated[EnvironmentValue, AfterValidator(_one_line)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
 class Component(Section):
@@ -129,11 +46,26 @@ class Component(Section):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"target"}, exclude_unset=True)
+        return self.model_dump(exclude={"target", "_recursive_"}, exclude_unset=True)
 
     def bind(self) -> Any:
         """The target with its configured arguments filled in, ready to be called."""
-        return instantiate({"_target_": self.target, **self.arguments}, _partial_=True, _convert_="all")
+        return instantiate(self.model_dump(by_alias=True, exclude_unset=True), _partial_=True, _convert_="all")
+
+
+def _with_valid_keys(task: Component) -> Component:
+    if task.target in TASK_KEYS:
+        TASK_KEYS[task.target].model_validate(task.arguments)
+    return task
+
+
+class Peft(Section):
+    r: Annotated[int, Field(ge=1, le=2**12)]
+    alpha: Positive
+    dropout: Beta
+    target_modules: Annotated[list[str], Field(min_length=1), BeforeValidator(as_list)]
+    path: Location | None
+    quantise: bool
 
 
 class Model(Section):
@@ -145,7 +77,7 @@ class Model(Section):
     revision: str | None
     tokenizer_path: str | None
     pretrained: bool
-    freeze: Annotated[list[Part], BeforeValidator(_as_list)]
+    freeze: Annotated[list[Part], BeforeValidator(as_list)]
     config: dict[str, Any]
     architecture: dict[str, Any] | None
 
@@ -214,15 +146,15 @@ class Reading(Section):
     split: str | None
     revision: str | None
     streaming: bool
-    encoding: Annotated[str, AfterValidator(_known_encoding)] | None
+    encoding: Annotated[str, AfterValidator(known_encoding)] | None
     quoted_cells: bool
     split_text_by: Literal["line", "paragraph", "file"]
     format: DataFormat
     columns: dict[Column, str | None]
-    filter: dict[str, Annotated[str, BeforeValidator(_pattern)]]
+    filter: dict[str, Annotated[str, BeforeValidator(pattern)]]
     split_turns: bool
     image_root: Location | None
-    image_path: Annotated[str, AfterValidator(_has_placeholder)] | None
+    image_path: Annotated[str, AfterValidator(has_placeholder)] | None
 
     @property
     def paths(self) -> list[Path | str]:
@@ -243,7 +175,7 @@ class Data(Reading):
     validation_path: DataPaths | None
     validation_split: str | None
     validation_share: Annotated[float, Field(gt=0, lt=1)] | None
-    template: Annotated[str, AfterValidator(_name_or_file)] | None
+    template: Annotated[str, AfterValidator(name_or_file)] | None
     enable_thinking: bool | None
     max_pixels: Count | None
     max_length: Annotated[int, Field(ge=2)]
@@ -280,7 +212,7 @@ class Train(Section):
     global_batch_tokens: Count | None
     micro_batch_size: Count
     precision: Literal["auto", Precision]
-    recompute: Annotated[Literal["auto", Recompute], BeforeValidator(_switch_to_recompute)]
+    recompute: Annotated[Literal["auto", Recompute], BeforeValidator(switch_to_recompute)]
     recompute_every: Count
     router_bias_rate: NonNegative
     max_grad_norm: Positive | None
@@ -319,24 +251,24 @@ class Checkpoint(Section):
     save_epochs: Count | None
     save_hf_weights: bool
     keep_max: Count | None
-    resume: Annotated[str, AfterValidator(_absolute_unless_keyword)]
+    resume: Annotated[str, AfterValidator(absolute_unless_keyword)]
     load_optimizer: bool
     load_rng: bool
 
     @property
     def start_path(self) -> Path | None:
-        return None if self.resume in _RESUME_KEYWORDS else Path(self.resume)
+        return None if self.resume in RESUME_KEYWORDS else Path(self.resume)
 
 
 class Cluster(Component):
     nodes: Count | None = None
     partition: SbatchText | None = None
     account: SbatchText | None = None
-    time_limit: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$"), BeforeValidator(_quoted)] | None = None
+    time_limit: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$"), BeforeValidator(quoted)] | None = None
     save_seconds: Annotated[int, Field(ge=1, le=65535)] | None = None
     gres: SbatchText | None = None
     cpus_per_task: Count | None = None
-    setup: Annotated[list[str], BeforeValidator(_as_list)] = []
+    setup: Annotated[list[str], BeforeValidator(as_list)] = []
     options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], bool | SbatchText] = {}
     wait: bool = False
 
@@ -349,14 +281,15 @@ class Settings(Section):
     parallel: Parallel
     checkpoint: Checkpoint | None
     cluster: Cluster
-    task: Component
+    task: Annotated[Component, AfterValidator(_with_valid_keys)]
+    peft: Peft | None = None
     data: Data
     train: Train
     optimizer: Optimizer
     scheduler: Scheduler
     seed: Annotated[int, Field(ge=0, lt=2**32)]
     output_dir: Location
-    stages: Annotated[list[Literal["prepare", "train", "export"]], BeforeValidator(_as_list)]
+    stages: Annotated[list[Literal["prepare", "train", "export"]], BeforeValidator(as_list)]
     dry_run: bool
     rehearse: bool
     _typed_keys: frozenset[str] = frozenset()

@@ -15,7 +15,9 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from conf.errors import UserError, invalid_choice, unknown_key
-from conf.schema import Reading, Section, Settings
+from conf.schema import Reading, Settings
+from conf.task_keys import TASK_KEYS
+from conf.values import Section
 
 CONFIG_DIR = Path(__file__).parent
 _SECRET = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
@@ -33,9 +35,19 @@ def _slurm_job_or(timestamp: str) -> str:
     return f"slurm-{os.environ['SLURM_JOB_ID']}-{zlib.crc32(repr(sys.argv[1:]).encode()):08x}"
 
 
+def _if_demo(then: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
+    return otherwise if _root_.data.path or _root_.data.mixture or _root_.model.path else then
+
+
+def _tuning_lr(*rates: float, _root_: DictConfig) -> float:
+    return rates[2 * (_root_.task._target_ in TASK_KEYS) + bool(_root_.get("peft"))]
+
+
 _RESOLVERS: dict[str, Any] = {
     "if_set": lambda value, then, otherwise: otherwise if value is None else then,
     "expand_user": lambda path: str(Path(str(path)).expanduser()),
+    "if_demo": _if_demo,
+    "tuning_lr": _tuning_lr,
     "slurm_job_or": _slurm_job_or,
 }
 for _name, _resolver in _RESOLVERS.items():
@@ -132,7 +144,9 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "missing" and key.startswith("data.mixture."):
         return f"Each source of data.mixture needs a {problem['loc'][-1]}, as in [{{path:a.json,weight:3}}]."
     if problem["type"] == "extra_forbidden":
-        return str(unknown_key(key, known_keys()))
+        return str(
+            unknown_key(key, known_keys() + [f"task.{n}" for keys in TASK_KEYS.values() for n in keys.model_fields])
+        )
     if problem["type"] == "literal_error":
         return str(invalid_choice(key, problem["input"], _choices(problem["ctx"]["expected"])))
     if problem["type"] == "missing":

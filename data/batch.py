@@ -1,7 +1,7 @@
 """One micro-batch as tensors. Every index that the model needs is worked out here, on the host."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,22 @@ class Batch(NamedTuple):
     label_counts: list[int]  # of each sample
     image_places: Tensor  # indices, into the flattened tokens, of the image features
     pixels: dict[str, Tensor] | None  # the tower's inputs, which the model moves to the device itself
+    samples: Sequence[Sample] = ()  # none in a filler
+    rows: Sequence[Any] = ()  # that they come from
+    notes: Mapping[str, Tensor] = {}  # what a task has worked out for its loss
+
+    @classmethod
+    def of_next_tokens(cls, ids: Tensor, positions: Tensor) -> "Batch":
+        """A pack of one token for each row that is being generated."""
+        places, ones = torch.arange(len(ids)), [1] * len(ids)
+        spans = torch.stack([places, places + 1], 1)
+        return cls(ids[None], positions, ones, spans, places, places, ones, places[:0], None)
+
+    def noting(self, **notes: Tensor) -> "Batch":
+        return self._replace(notes={**self.notes, **notes})
+
+    def sum_by_sample(self, of_labels: Tensor) -> Tensor:
+        return torch.stack([part.sum() for part in of_labels.split(self.label_counts)])[: len(self.samples)]
 
     def pinned(self) -> "Batch":
         """In memory that the device can copy from while the host goes on."""
@@ -31,7 +47,8 @@ class Batch(NamedTuple):
         return pinned._replace(pixels=self.pixels and {name: item.pin_memory() for name, item in self.pixels.items()})
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch._make(item.to(device, non_blocking=True) if isinstance(item, Tensor) else item for item in self)
+        moved = Batch._make(item.to(device, non_blocking=True) if isinstance(item, Tensor) else item for item in self)
+        return moved._replace(notes={name: note.to(device, non_blocking=True) for name, note in self.notes.items()})
 
 
 def collate(
@@ -67,4 +84,5 @@ def collate(
         label_counts=[int(sample.labelled.sum()) for sample in samples],
         image_places=torch.from_numpy(np.flatnonzero(joined([sample.is_image for sample in samples]))),
         pixels=pixels,
+        samples=[sample for sample in samples if sample is not _FILLER],
     )

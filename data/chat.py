@@ -79,10 +79,11 @@ class ChatTokenizer:
         for start, end in spans:
             closer = self._turn_end.match(text, end)
             covered[start : closer.end() if closer else end] = True
-        if MARK in text:
-            return self._tokenize_defused(text, covered)
-        ids, labelled, _ = self._tokenize(text, covered)
-        return ids, labelled
+        return self._encode_text(text, covered)
+
+    def encode_prompt(self, messages: list[Message], tools: Tools | None = None) -> np.ndarray:
+        text = self._render(*self._fitted(messages, tools or []), prompt=True)
+        return self._encode_text(text, np.zeros(len(text), dtype=bool))[0]
 
     def encode_passage(self, passage: Passage) -> tuple[np.ndarray, np.ndarray]:
         """With the tokenizer's own start token, if it has one, and one end token."""
@@ -107,6 +108,12 @@ class ChatTokenizer:
         trained = [turn for turn in messages if turn["role"] == "assistant" and "weight" not in turn]
         said = [turn.get(key, "") for turn in trained for key in ("content", self.template.reasoning_key or "")]
         return any("".join(words.split()) not in text for words in said)
+
+    def _encode_text(self, text: str, covered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if MARK in text:
+            return self._tokenize_defused(text, covered)
+        ids, labelled, _ = self._tokenize(text, covered)
+        return ids, labelled
 
     def _fitted(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         template = self.template  # before `_control`, which it may add to

@@ -48,12 +48,18 @@ def demo_rows(kind: Kind, vision: bool) -> Iterator[dict[str, Any]]:
             yield {"text": _story(random.Random(number))}
             continue
         image, caption = example(number)
-        row = {"instruction": QUESTION, "output": caption}
+        _, colour, shape = caption.rstrip(".").split()
+        other = random.Random(number).choice([name for name in _COLOURS if name != colour])
+        answers = {
+            "chat": {"output": caption},
+            "pair": {"chosen": caption, "rejected": caption.replace(colour, other)},
+            "prompt": {"answer": colour},
+        }
+        row = {"instruction": "Colour?" if kind == "prompt" else QUESTION} | answers[kind]
         if vision:
             image.save(png := io.BytesIO(), "PNG", compress_level=1)
             row["image"] = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
         else:
-            _, colour, shape = caption.rstrip(".").split()
             row["input"] = f"{shape}, {colour}"
         yield row
 

@@ -17,7 +17,7 @@ from data.images import ImageEncoder
 from data.loader import Loader
 from data.order import Cursor, Place
 from data.packing import Pack, Packer
-from data.samples import RowSize
+from data.samples import RowSize, Sample
 from data.schedule import Schedule
 from data.steps import Step
 from data.workers import Workers
@@ -57,6 +57,17 @@ class Feed:
                     batches=[batch.pinned() for batch in batches] if self.reader.pin_memory else batches
                 )
 
+    def rows(self, start: Cursor) -> Iterator[Step]:
+        """The steps without their batches, for a task that makes its own samples of the rows."""
+        with Workers(self, self.workers) as workers:
+            for step in self.schedule.steps(start, lambda source, rows: self._measured(source, rows, workers)):
+                self.loader.stop_at_bad_rows(step.dropped)
+                yield step
+
+    def batches(self, step: Step, samples: Callable[[Any], list[Sample]]) -> list[Batch]:
+        """This rank's micro-batches of such samples, which `step.sizes` describe."""
+        return [self._batch(pack, with_tower, samples) for pack, with_tower in self._deal(step)]
+
     def once_through(self, dataset: Dataset) -> "Feed":
         """A feed of other data, in the files' order."""
         schedule = replace(self.schedule, dataset=dataset, epochs=1, seed=None)
@@ -66,7 +77,7 @@ class Feed:
         return [replace(self.loader.measure(row), row=None) for row in rows]  # all ranks know the rows
 
     def load(self, packs: list[tuple[Pack, bool]]) -> list[Batch]:
-        return [self._batch(pack, with_tower) for pack, with_tower in packs]
+        return [self._batch(pack, with_tower, self.loader.samples) for pack, with_tower in packs]
 
     def _measured(
         self, source: int, rows: Iterator[tuple[Row, Place]], workers: Workers
@@ -89,13 +100,13 @@ class Feed:
         packs = zip(dealt[self.reader.dp_rank], with_tower, strict=True)
         return [(pack, tower and self.reader.needs_pixels) for pack, tower in packs]
 
-    def _batch(self, pack: Pack, with_tower: bool) -> Batch:
+    def _batch(self, pack: Pack, with_tower: bool, load: Callable[[Any], list[Sample]]) -> Batch:
         samples, decoded = [], []
         for size in pack:
-            loaded = self.loader.samples(size.row)
+            loaded = load(size.row)
             if tuple(len(sample.ids) for sample in loaded) != size.lengths:
                 raise UserError(f"{self.schedule.dataset.name} has changed since the run started. Start it again.")
             samples += loaded
             decoded += self.loader.pixels(size.row, loaded) if with_tower else []
         pixels = self.images.pixels(decoded) if self.images and with_tower else None
-        return collate(samples, self.images, self.packer.packing, pixels)
+        return collate(samples, self.images, self.packer.packing, pixels)._replace(rows=[size.row for size in pack])

@@ -28,6 +28,15 @@ class Sample:
     is_image: np.ndarray  # for each token, whether an image feature takes its place
     uncut_length: int
 
+    @classmethod
+    def of_prompt(cls, ids: np.ndarray) -> "Sample":
+        return cls(ids, np.zeros(len(ids), dtype=bool), [], np.zeros(len(ids), dtype=bool), len(ids))
+
+    def followed_by(self, answer: Sequence[int], is_labelled: bool = True) -> "Sample":
+        ids, more = np.append(self.ids, np.array(answer, dtype=np.int64)), (0, len(answer))
+        labelled = np.pad(self.labelled, more, constant_values=is_labelled)
+        return Sample(ids, labelled, self.pictures, np.pad(self.is_image, more), len(ids))
+
 
 @dataclass(frozen=True)
 class RowSize:
@@ -71,7 +80,14 @@ class SampleEncoder:
 
     def encode_whole(self, conversation: Conversation) -> Sample:
         ids, labelled, _ = self.tokenise(conversation)
-        labelled = labelled & (np.arange(len(ids)) > 0)  # nothing predicts the first token
+        return self._sample(conversation, ids, labelled & (np.arange(len(ids)) > 0))  # nothing predicts the first token
+
+    def encode_prompt(self, conversation: Conversation) -> Sample:
+        """Up to where the assistant's next answer starts, and uncut."""
+        ids = self.chat.encode_prompt(conversation.messages, conversation.tools)
+        return self._sample(conversation, ids, np.zeros(len(ids), dtype=bool))
+
+    def _sample(self, conversation: Conversation, ids: np.ndarray, labelled: np.ndarray) -> Sample:
         if not (self.images and (conversation.pictures or conversation.messages)):
             return Sample(ids, labelled, [], np.zeros(len(ids), dtype=bool), len(ids))
         ids, labelled, pictures = _expand_pictures(ids, labelled, conversation.pictures, self.images)

@@ -1,6 +1,6 @@
 """Groups measured rows into windows and steps. It needs only their sizes, so all ranks get the same."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,6 +31,7 @@ class Step(NamedTuple):
     sizes: list[RowSize]  # of the whole step's rows, on every rank alike
     dropped: list[RowSize]  # the rows that are bad, or have no label within the length limit
     batches: list["Batch"]  # this rank's; none where every row was dropped
+    figures: Mapping[str, float] = {}  # for the metrics, from the task
 
     @property
     def tokens(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from jinja2 import TemplateError
 
 from conf.errors import UserError, nearest
-from conf.schema import TemplateName
+from conf.values import TemplateName
 from data.conversation import Message, RowError
 
 MAX_TEMPLATE_BYTES = 2**20

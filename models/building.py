@@ -14,7 +14,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoM
 from conf.errors import UserError, nearest
 from conf.schema import Part
 from models.families import FAMILIES, Family, family_of
-from ops.fp8 import whole_linear
+from ops.linear import take_over
 from parallel.tensor import showing
 
 
@@ -74,7 +74,7 @@ def _separate_parts(model: Any, family: Family) -> None:
     for name, module in model.named_modules():
         if parts := family.fused.get(name.rpartition(".")[2]):
             module.weight = nn.Parameter(module.weight.unflatten(0, (parts, -1)))
-            module.forward = partial(whole_linear, module)
+            take_over(module)
         elif name.endswith(".experts") and isinstance(fused := getattr(module, "gate_up_proj", None), nn.Parameter):
             experts, width, units = module.down_proj.shape
             if fused.shape == (experts, 2 * units, width):

@@ -84,7 +84,7 @@ def list_tensors(folder: Path, fp8_block: tuple[int, ...] = ()) -> dict[str, Sto
     try:
         names = set(json.loads(path.read_bytes())["weight_map"].values()) if path.suffix == ".json" else {path.name}
         for path in (folder / name for name in sorted(names)):
-            tensors |= {key: StoredTensor(path, key, key, *header) for key, header in _read_headers(path).items()}
+            tensors |= list_file(path)
     except (OSError, SafetensorError, ValueError, KeyError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise UserError(f"model.path: {path} is missing or damaged ({str(error)[:200]}). Download it again.") from None
     for key in [key for key in tensors if fp8_block and f"{key}_scale_inv" in tensors]:
@@ -94,6 +94,10 @@ def list_tensors(folder: Path, fp8_block: tuple[int, ...] = ()) -> dict[str, Sto
             raise UserError(f"model.path: {key} does not have one scale for each block of {list(fp8_block)}.")
         tensors[key] = replace(tensors[key], dtype="BF16", scales=scales, block=fp8_block)
     return tensors
+
+
+def list_file(path: Path) -> dict[str, StoredTensor]:
+    return {key: StoredTensor(path, key, key, *header) for key, header in _read_headers(path).items()}
 
 
 def _read_headers(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:

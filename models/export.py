@@ -78,6 +78,7 @@ def export_model(
     folder: Path,
     like: Tensor,
     writers: Writers,
+    add_files: Callable[[Path], None] = lambda folder: None,
 ) -> None:
     """`read(name, buffer)` gives one of this stage's `weights` whole. `like` has the dtype and the buffer's device.
 
@@ -115,6 +116,7 @@ def export_model(
             index = {"metadata": {"total_size": total}, "weight_map": weight_map}
             write_json(partial / "model.safetensors.index.json", index)
         write_json(partial / "config.json", _with_dtype(json.loads((partial / "config.json").read_bytes()), dtype))
+        add_files(partial)
         earlier = folder.with_name(f".{folder.name}.earlier")
         shutil.rmtree(earlier, ignore_errors=True)
         if folder.exists():

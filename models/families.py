@@ -76,7 +76,8 @@ class Family:
         if (block := self.block_of(parameter, shard_tower)) is None:
             return parameter in (f"{self.embedding}.weight", "lm_head.weight")
         *_, module, kind = parameter.split(".")
-        return self.is_of_experts(parameter) or module in block.columns or (module in block.rows and kind == "weight")
+        by_output, by_input = module in block.columns and kind != "lora_A", module in block.rows
+        return self.is_of_experts(parameter) or by_output or (by_input and kind in ("weight", "lora_A"))
 
     def is_of_experts(self, parameter: str) -> bool:
         return self.experts is not None and f".{self.experts}." in parameter

@@ -2,46 +2,80 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from models.adapters import HALVES, Adapter
 from models.building import stored_tensors
+from models.checkpoint_files import Box
 from models.matching import StoredWeights
+from ops.nf4 import Packing
 from ops.randomness import seed_everything
 from parallel.shards import local, local_box
 
 
-@torch.no_grad()
-def fill_model(
-    model: nn.Module, skeleton: Any, weights: StoredWeights | None, seed: int, with_parameters: bool
-) -> None:
-    """Read this rank's share of `weights`, or draw random ones. `skeleton` is the whole model on the meta device."""
-    kept = stored_tensors(model)
-    for name, module in model.named_modules():
-        computed: dict[str, torch.Tensor] = {}
-        for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            full_name = f"{name}.{key}".lstrip(".")
-            is_tied_copy = isinstance(tensor, nn.Parameter) and full_name not in kept
-            if is_tied_copy or (full_name in kept and not with_parameters):
-                continue
-            if weights is None or full_name not in weights.by_parameter:
-                computed[key] = tensor  # rotary frequencies, for one, are in no checkpoint
-                continue
+@dataclass(frozen=True)
+class Origin:
+    """Where a model's starting values come from: stored weights, or else the seed."""
+
+    skeleton: Any  # the whole model on the meta device, with no adapter
+    weights: StoredWeights | None
+    seed: int
+    draws_on: torch.device
+
+    def is_stored(self, name: str) -> bool:
+        return self.weights is not None and name in self.weights.by_parameter
+
+    @torch.no_grad()
+    def read_into(self, name: str, shard: Tensor, box: Box) -> Tensor:
+        if self.weights and self.is_stored(name):
             # A tied weight that is stored twice is read once.
-            for stored in {stored.place: stored for stored in weights.by_parameter[full_name]}.values():
-                stored.read_into(local(tensor), local_box(tensor))
-        if computed:
-            # Seeded by name and drawn whole, so that no layout changes the values.
-            seed_everything(seed, "initialise", name)
-            with _initialised(skeleton, name, local(next(iter(computed.values()))).device) as whole:
-                for key, tensor in computed.items():
-                    values = getattr(whole, key)[local_box(tensor)]
-                    if values.isnan().any():
-                        raise RuntimeError(f"transformers did not initialise {name}.{key}.")
-                    local(tensor).copy_(values)
+            for stored in {stored.place: stored for stored in self.weights.by_parameter[name]}.values():
+                stored.read_into(shard, box)
+            return shard
+        # Seeded by name and drawn whole, so that no layout changes the values. Rotary frequencies come this way too.
+        path, _, key = name.rpartition(".")
+        seed_everything(self.seed, "initialise", path)
+        with _initialised(self.skeleton, path, self.draws_on) as whole:
+            values = getattr(whole, key)[box]
+            if values.isnan().any():
+                raise RuntimeError(f"transformers did not initialise {name}.")
+            return shard.copy_(values)
+
+    def read(self, name: str, box: Box, device: torch.device) -> Tensor:
+        """In fp32."""
+        return self.read_into(name, torch.empty([edge.stop - edge.start for edge in box], device=device), box)
+
+
+@torch.no_grad()
+def fill_model(model: nn.Module, origin: Origin, adapter: Adapter | None, with_parameters: bool) -> None:
+    """Give each tensor this rank's share of its values."""
+    kept = stored_tensors(model)
+    for path, module in model.named_modules():
+        for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            name, shard = f"{path}.{key}".lstrip("."), local(tensor)
+            is_tied_copy = isinstance(tensor, nn.Parameter) and name not in kept
+            if is_tied_copy or (name in kept and not with_parameters):
+                continue
+            if adapter and key in HALVES:
+                adapter.fill(name, shard, tensor, origin.seed)
+            elif packing := vars(module).get("packings", {}).get(key):
+                if shard.numel():
+                    shard.copy_(_read_packed(origin, name, packing, local_box(tensor), shard.device))
+            else:
+                origin.read_into(name, shard, local_box(tensor))
+
+
+def _read_packed(origin: Origin, name: str, packing: Packing, own: Box, device: torch.device) -> Tensor:
+    """`own` is FSDP2's part of the packed storage. A row is read whole, since its scales depend on all of it."""
+    pairs = zip(packing.box[:-1], own, strict=False)
+    rows = [slice(outer.start + inner.start, outer.start + inner.stop) for outer, inner in pairs]
+    columns = slice(0, origin.skeleton.get_parameter(name).shape[-1])
+    return packing.pack(origin.read(name, (*rows, columns), device))[..., own[-1]]
 
 
 @contextmanager

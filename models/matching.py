@@ -16,7 +16,7 @@ from models.families import Family
 from models.saved_runs import Weight
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
-_FUSED_DIMENSIONS = {".experts.gate_up_proj": 4, ".gate_up_proj.weight": 3, ".W_pack.weight": 3}
+_FUSED_DIMENSIONS = {".experts.gate_up_proj": 4, ".gate_up_proj.weight": 3, ".W_pack.weight": 3, ".lora_B": 3}
 Places = dict[str, tuple[int, ...]]
 
 
@@ -35,7 +35,7 @@ def match_weights(
         aliases[parameter].append(name)
     by_parameter = {}
     for name, weight in stored_tensors(model).items():
-        spellings = [spelt for alias in aliases.get(weight, [name]) for spelt in _spellings(alias, family)]
+        spellings = [spelt for alias in aliases.get(weight, [name]) for spelt in spellings_of(alias, family)]
         spellings.append(name.removeprefix(f"{model.base_model_prefix}."))  # as in a checkpoint of the bare decoder
         places: Places = {spelt: () for spelt in spellings if spelt in tensors}
         apart = (_expert_places(spelt, weight, family) for spelt in spellings)
@@ -53,7 +53,7 @@ def describe_weights(model: Any, family: Family, stored: StoredWeights | None) -
     """A whole model's weights, under the names that they were stored with, or else are published with."""
     weights = {}
     for name, weight in stored_tensors(model).items():
-        published, shape = _spellings(name, family)[0], stock_shape(name, weight.shape)
+        published, shape = spellings_of(name, family)[0], stock_shape(name, weight.shape)
         if stored and (found := stored.by_parameter.get(name)):
             places, transposed = {tensor.name: tensor.place for tensor in found}, found[0].is_transposed
         else:
@@ -84,7 +84,7 @@ def tied_copies_differ(weights: StoredWeights) -> bool:
     )
 
 
-def _spellings(name: str, family: Family) -> list[str]:
+def spellings_of(name: str, family: Family) -> list[str]:
     return [*(name.replace(ours, theirs, 1) for ours, theirs in family.renames if ours in name), name]
 
 

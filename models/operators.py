@@ -8,20 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 
 from models.families import Family
+from ops.decoding import Cache
 from ops.eager.attention import Pattern
 from ops.heads import attend_fitted
+from ops.linear import local_weight
 from ops.portable.patches import embed_patches
 from ops.registry import Kernels
 from parallel.context import to_own_heads, to_own_tokens
 from parallel.mesh import Mesh
-from parallel.shards import local
 
 
-def install_operators(model: Any, family: Family, kernels: Kernels, splits_tokens: bool = False) -> None:
-    """`splits_tokens`: a layer sees only some of them, so transformers cannot make its own mask."""
+def install_operators(model: Any, family: Family, kernels: Kernels, own_attention: bool = False) -> None:
+    """`own_attention`: even eager's is replaced, since a layer sees only some tokens, or decodes from a cache."""
 
     def kernel(operator: str) -> Any:
         return kernels[f"{operator}_implementation"].load()
@@ -30,7 +32,7 @@ def install_operators(model: Any, family: Family, kernels: Kernels, splits_token
         return kernels[f"{operator}_implementation"].name != "eager"
 
     text = model.config.get_text_config()
-    if is_changed("attn") or splits_tokens or getattr(text, "alibi", False):
+    if is_changed("attn") or own_attention or getattr(text, "alibi", False):
         # Under a name with no mask function, transformers builds no mask. "flash" makes a tower pass all its images.
         name = "flash_" + kernels["attn_implementation"].path.replace(".", "_")
         AttentionInterface.register(name, partial(_attend, kernel("attn")))
@@ -63,7 +65,7 @@ def install_operators(model: Any, family: Family, kernels: Kernels, splits_token
         elif kind.endswith("GatedDeltaNet"):
             functions = {
                 "causal_conv1d_forward": partial(_convolve, kernel("causal_conv1d")),
-                "torch_chunk_gated_delta_rule": partial(_delta_rule, kernel("chunk_gated_delta_rule")),
+                "torch_chunk_gated_delta_rule": partial(_delta_rule, kernel("chunk_gated_delta_rule"), module),
             }
             _rebind(module, functions)
         elif isinstance(module, nn.Conv2d | nn.Conv3d) and module.stride == module.kernel_size:
@@ -102,6 +104,7 @@ def _attend(
     cu_seq_lens_q: Tensor | None = None,
     slopes: Sequence[float] = (),
     mesh: Mesh | None = None,
+    decoding: Cache | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """A decoder names its samples' lengths. A tower gives its images' ends, on the host, or has one image a row."""
@@ -113,7 +116,8 @@ def _attend(
     query, key, value = [to_own_heads(tensor, group) for tensor in heads] if group else heads
     first = (mesh.tp_rank * mesh.layout.cp + mesh.cp_rank) * query.shape[2] if mesh else 0
     pattern = Pattern(lengths, is_causal, scaling, sliding_window, dropout)
-    output = attend_fitted(kernel, query, key, value, pattern, slopes[first : first + query.shape[2]])
+    attend = partial(decoding.attend, module) if decoding else attend_fitted
+    output = attend(kernel, query, key, value, pattern, slopes[first : first + query.shape[2]])
     return to_own_tokens(output, group) if group else output, None
 
 
@@ -162,17 +166,25 @@ def _rotate_patches(kernel: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
 
 
 def _experts(kernel: Any, module: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Any:
-    gate_up, down = local(module.gate_up_proj).flatten(1, 2), local(module.down_proj)
-    return kernel(hidden, chosen, shares.to(hidden.dtype), gate_up, down, module.act_fn)
+    def run(hidden: Tensor, shares: Tensor) -> Any:
+        gate_up, down = local_weight(module, "gate_up_proj").flatten(1, 2), local_weight(module, "down_proj")
+        return kernel(hidden, chosen, shares.to(hidden.dtype), gate_up, down, module.act_fn)
+
+    # The kernel would keep unpacked weights for the backward pass.
+    if "packings" in vars(module) and torch.is_grad_enabled():
+        return checkpoint(run, hidden, shares, use_reentrant=False)
+    return run(hidden, shares)
 
 
 def _convolve(
-    kernel: Any, convolution: Any, hidden: Tensor, *_: Any, activation: str, sample_lengths: list[int], **__: Any
+    kernel: Any, convolution: Any, hidden: Tensor, *_: Any, activation: str, sample_lengths: list[int], **more: Any
 ) -> Any:
-    return kernel(hidden.transpose(1, 2), convolution.weight[:, 0], activation, sample_lengths).transpose(1, 2)
+    convolve = partial(more["decoding"].convolve, convolution, kernel) if "decoding" in more else kernel
+    return convolve(hidden.transpose(1, 2), convolution.weight[:, 0], activation, sample_lengths).transpose(1, 2)
 
 
 def _delta_rule(
-    kernel: Any, *heads: Tensor, g: Tensor, beta: Tensor, sample_lengths: list[int], **_: Any
+    kernel: Any, net: nn.Module, *heads: Tensor, g: Tensor, beta: Tensor, sample_lengths: list[int], **more: Any
 ) -> tuple[Tensor, None]:
-    return kernel(*heads, g, beta, sample_lengths), None
+    rule = partial(more["decoding"].delta_rule, net) if "decoding" in more else kernel
+    return rule(*heads, g, beta, sample_lengths), None

@@ -11,7 +11,8 @@ from hydra.utils import get_class
 from transformers import AutoTokenizer, LlamaTokenizer, ProcessorMixin
 
 from conf.errors import UserError
-from conf.schema import Data, TemplateName
+from conf.schema import Data
+from conf.values import TemplateName
 from data.chat import ChatTokenizer
 from data.samples import SampleEncoder
 from data.template import read_template, turns
@@ -95,12 +96,24 @@ def write_template(chat: ChatTokenizer, config: dict[str, Any], folder: Path) ->
     for path in _list_files(folder, ("tokenizer_config.json", "*processor_config.json")):
         if (content := json.loads(path.read_bytes())).pop("chat_template", None):
             write_json(path, content)
+    stops = {"eos_token_id": _stops(chat, config, folder, in_chat=True)}
+    write_json(folder / "generation_config.json", _read_generation(folder) | stops)
+
+
+def find_stop_ids(chat: ChatTokenizer, config: dict[str, Any], folder: Path, in_chat: bool = True) -> frozenset[int]:
+    return frozenset({*_stops(chat, config, folder, in_chat), chat.tokenizer.eos_token_id} - {None})
+
+
+def _stops(chat: ChatTokenizer, config: dict[str, Any], folder: Path, in_chat: bool) -> list[int]:
+    known = _read_generation(folder).get("eos_token_id", config.get("text_config", config).get("eos_token_id"))
+    closers = [text.strip() for text in (chat.closer, chat.call_closer) if text] if in_chat else []
+    stops = [*(known if isinstance(known, list) else [known]), *chat.tokenizer.convert_tokens_to_ids(closers)]
+    return [stop for stop in dict.fromkeys(stops) if stop is not None]
+
+
+def _read_generation(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
-    generation = json.loads(path.read_bytes()) if path.exists() else {}
-    known = generation.get("eos_token_id", config.get("text_config", config).get("eos_token_id"))
-    closers = chat.tokenizer.convert_tokens_to_ids([text.strip() for text in (chat.closer, chat.call_closer) if text])
-    stops = [*(known if isinstance(known, list) else [known]), *closers]
-    write_json(path, generation | {"eos_token_id": [stop for stop in dict.fromkeys(stops) if stop is not None]})
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -34,6 +34,22 @@ class Weight(BaseModel):
     dtype: str | None = None  # safetensors' name, for a buffer. A parameter takes the export's
 
 
+class AdapterShape(BaseModel):
+    r: int
+    alpha: float
+    modules: list[str]
+    quantised: list[str]  # weights
+
+
+class Base(BaseModel):
+    """The frozen model, of which an adapter's checkpoint holds nothing."""
+
+    name: str | None  # as the user gave it
+    folder: Path | None  # None: it is drawn from the seed
+    seed: int
+    fp8_block: tuple[int, ...]
+
+
 class Position(BaseModel):
     """All of a run's state that is not a tensor. None of it depends on the layout."""
 
@@ -60,6 +76,8 @@ class Manifest(BaseModel):
     recipe: dict[str, Any]  # what it may change, with a warning
     precision: Precision
     weights: dict[str, Weight]
+    adapter: AdapterShape | None = None
+    base: Base | None = None
     files: dict[str, tuple[int, int]] = {}  # each one's size and CRC-32
 
 

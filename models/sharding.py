@@ -1,6 +1,6 @@
 """Turns a whole meta-device model into one rank's stage. The order of the steps matters, so it stands here once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from conf.schema import Recompute
+from models.adapters import pack_weights
 from models.balancing import watch_router
 from models.families import Family, balancing_weight
 from models.operators import install_operators
@@ -42,6 +43,8 @@ def shard_model(
     kernels: Kernels,
     dtype: torch.dtype,
     recompute: Recomputation,
+    quantised: Collection[str],
+    generates: bool,
     fill: Callable[[nn.Module], None],
 ) -> Stage:
     """`fill` gives the model its values, once it is sharded and has storage."""
@@ -49,8 +52,9 @@ def shard_model(
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)  # no update needs a master copy
     if not family.is_described:
+        pack_weights(model, quantised, dtype)
         return _shard_whole(WholeModel(model, family, chunks, mesh, dtype), kernels, recompute, fill)
-    install_operators(model, family, kernels, splits_tokens=mesh.layout.sequence_shards > 1)
+    install_operators(model, family, kernels, own_attention=generates or mesh.layout.sequence_shards > 1)
     decoder = model.get_submodule(family.decoder)
     all_routers = _find(decoder.layers, family.router)
     stage = Stage(model, family, chunks, mesh, dtype)
@@ -65,6 +69,7 @@ def shard_model(
     experts = list(_find(layers.values(), family.experts).values())
     for module in experts:
         shard_experts(module, mesh)
+    pack_weights(model, quantised, dtype)
     for layer, router in _find(layers.values(), family.router).items():
         stage.balancing_weight = balancing_weight(family, model.config.get_text_config()) / len(all_routers)
         watch_router(layer, router, kernels["load_balancing_loss_implementation"].load())

@@ -16,6 +16,7 @@ from models.families import Family
 from models.shares import Share, take_share
 from models.vision.adapter import VisionAdapter
 from ops.collectives import join_tokens
+from ops.decoding import Cache
 from ops.fp8 import DelayedScaling
 from ops.predictions import FromLogits, Head, Joined, Predictions
 from parallel.mesh import Mesh
@@ -64,6 +65,8 @@ class Stage(nn.Module):
         self.fp8: DelayedScaling | None = None
         self.balancing_weight = 0.0  # of one layer's loss
         self.router_bias_rate = 0.0
+        self.has_adapter = False
+        self.cache: Cache | None = None  # while it generates
         # Of the step at hand.
         self.batches: Sequence[Batch] = ()
         self.buffer_tokens = 0
@@ -83,6 +86,12 @@ class Stage(nn.Module):
             del weights[f"{self.head_name}.weight"]  # a second copy of the first stage's
         return weights
 
+    def changing_weights(self) -> dict[str, Tensor]:
+        """Those that a checkpoint holds."""
+        return {
+            name: weight for name, weight in self.own_weights().items() if weight.requires_grad or not self.has_adapter
+        }
+
     def own_parameters(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.own_weights().items() if isinstance(weight, nn.Parameter)}
 
@@ -90,7 +99,7 @@ class Stage(nn.Module):
         self, batches: Sequence[Batch], score: Score, before_micro_batch: Callable[..., None], tokens: int | None
     ) -> None:
         """`tokens` are the whole step's, on all ranks, and divide the load-balancing loss. None leaves that out."""
-        self.step_tokens, self.balances = tokens, {}
+        self.step_tokens, self.balances = tokens, {} if tokens else self.balances
         self.batches, self.score, self.before_micro_batch = batches, score, before_micro_batch
         self.buffer_tokens = -(-max(batch.input_ids.numel() for batch in batches) // self.mesh.layout.sequence_shards)
 
@@ -107,6 +116,8 @@ class Stage(nn.Module):
         else:
             assert received is not None
             inputs = {"inputs_embeds": received[: share.shape[0] * share.shape[1]].view(*share.shape, -1)}
+        if self.cache:
+            inputs["decoding"] = self.cache
         if self.family.experts:
             inputs["output_router_logits"] = False  # the stock recorder would keep them all
         if self.step_tokens and (self.balancing_weight or self.router_bias_rate):
@@ -156,8 +167,29 @@ class WholeModel(Stage):
     def forward(self, received: Tensor | None = None, *, index: Tensor | int, chunk: int = 0) -> Tensor:
         self.before_micro_batch(int(index))
         batch = self.batches[int(index)].to(self.mesh.device)
-        logits = run_whole(self.model, batch.input_ids, batch.position_ids, batch.label_places)
+        if self.cache:
+            logits = self._continue(batch, self.cache)
+        else:
+            logits = run_whole(self.model, batch.input_ids, batch.position_ids, batch.label_places)
         return self.score(FromLogits(logits, batch.targets, Head(logits, 0, logits.shape[1], None)), batch)
+
+    def _continue(self, batch: Batch, cache: Cache) -> Tensor:
+        """By the stock cache, which takes all prompts in one pass, padded on the left."""
+        ids, takes = batch.input_ids.T, inspect.signature(self.model.forward).parameters
+        if cache.filling:
+            prompts = zip(batch.input_ids[0].split(batch.sample_lengths), cache.filling, strict=True)
+            rows = [prompt for prompt, own in prompts for _ in range(own.start, own.stop)]
+            ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left")
+        places = torch.arange(cache.longest + (not cache.filling), device=ids.device)
+        positions = places - cache.longest + cache.places[:, None]
+        options = {"position_ids": positions[:, -ids.shape[1] :].clamp(min=0), "logits_to_keep": 1}
+        options = {name: value for name, value in options.items() if name in takes}
+        name = next((name for name in ("cache", "past_key_values", "cache_params") if name in takes), "cache")
+        output = self.model(
+            input_ids=ids, attention_mask=(positions >= 0).long(), use_cache=True, **options, **{name: cache.stock}
+        )
+        cache.stock = output[name]
+        return output.logits[[own.start for own in cache.filling] if cache.filling else slice(None), -1]
 
 
 def run_whole(model: Any, ids: Tensor, positions: Tensor, places: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from conf.schema import Fp8
+from ops.linear import take_over
 
 ALIGNMENT = 16  # of every side of a product
 _INPUT, _WEIGHT, _GRADIENT = range(3)
@@ -38,8 +39,7 @@ class DelayedScaling(nn.Module):
             layer.register_buffer("fp8_scales", self.scales[index], persistent=False)
             layer.register_buffer("fp8_amax_history", self.history[index], persistent=False)
             vars(layer)["product"] = partial(_Product.apply, self, index)
-            if "forward" not in vars(layer):  # TP has its own, which calls `linear` too
-                layer.forward = partial(whole_linear, layer)
+            take_over(layer)
 
     @torch.no_grad()
     def end_step(self, number: int, groups: Sequence[dist.ProcessGroup]) -> None:
@@ -65,19 +65,6 @@ class DelayedScaling(nn.Module):
             return tensor
         largest = torch.finfo(self.types[kind]).max
         return (tensor.float() * self.scales[index, kind]).clamp_(-largest, largest).to(self.types[kind])
-
-
-def linear(layer: nn.Module, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, in FP8 for a layer that has scales. `weight` and `bias` may be one rank's part."""
-    weight = weight.flatten(0, -2)  # a fused weight's parts have an axis of their own
-    if "product" not in vars(layer):
-        return F.linear(hidden, weight, bias)
-    output = vars(layer)["product"](hidden.flatten(0, -2), weight).unflatten(0, hidden.shape[:-1])
-    return output if bias is None else output + bias
-
-
-def whole_linear(layer: Any, hidden: Tensor) -> Tensor:
-    return linear(layer, hidden, layer.weight, layer.bias)
 
 
 class _Product(torch.autograd.Function):

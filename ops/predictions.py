@@ -1,13 +1,13 @@
 """What a model predicts at a micro-batch's labelled positions: all that a task's loss may ask for."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ops.collectives import sum_shards
+from ops.collectives import enter_shards, sum_shards
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,16 @@ class Predictions(ABC):
         """The summed negative log-probability of the targets."""
         return -self.log_probs().sum()
 
+    def logits(self) -> Tensor:
+        """[labels, vocabulary] in fp32, on every rank."""
+        head = self.head
+        logits = F.linear(enter_shards(self.hidden, head.group), head.weight).float()
+        ids_after = head.vocabulary - head.first_id - len(head.weight)
+        return sum_shards(F.pad(logits, (head.first_id, ids_after)), head.group) if head.group else logits
+
+    def at(self, temperature: float) -> "Predictions":
+        return self if temperature == 1 else replace(self, hidden=self.hidden / temperature)
+
 
 @dataclass(frozen=True)
 class FromLogits(Predictions):
@@ -41,6 +51,9 @@ class FromLogits(Predictions):
 
     def log_probs(self) -> Tensor:
         return -F.cross_entropy(self.hidden.float(), self.targets, reduction="none")
+
+    def logits(self) -> Tensor:
+        return self.hidden.float()
 
 
 @dataclass(frozen=True)
@@ -57,3 +70,10 @@ class Joined(Predictions):
 
     def cross_entropy(self) -> Tensor:
         return sum_shards(self.own.cross_entropy(), self.group)
+
+    def logits(self) -> Tensor:
+        later = len(self.targets) - self.first - len(self.own.targets)
+        return sum_shards(F.pad(self.own.logits(), (0, 0, self.first, later)), self.group)
+
+    def at(self, temperature: float) -> Predictions:
+        return replace(self, own=self.own.at(temperature))

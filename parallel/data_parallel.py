@@ -91,3 +91,14 @@ def release_gathered_weights(root: nn.Module) -> None:
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+@contextmanager
+def staying_gathered(root: nn.Module, mesh: Mesh) -> Iterator[None]:
+    """For many passes with no update between them."""
+    units = [module for module in root.modules() if isinstance(module, FSDPModule) and module is not root]
+    for unit in units:
+        unit.set_reshard_after_forward(False, recurse=False)
+    yield
+    for unit in units:
+        unit.set_reshard_after_forward(mesh.layout.reshard_after_forward, recurse=False)

@@ -34,6 +34,7 @@ class Mesh:
             self.expert_devices = init_device_mesh(device.type, sizes, mesh_dim_names=_EXPERT_AXES)
         self.is_first_stage = self.pp_rank == 0
         self.is_last_stage = self.pp_rank == layout.pp - 1
+        self.speaks = self.is_last_stage and self.tp_rank == self.cp_rank == 0  # for its copy of the model
         self.tp_group = self.devices.get_group("tp") if layout.tp > 1 else None
         # Small host-side exchanges must not wait in line behind the device's kernels.
         self._host_group = dist.new_group(backend="gloo")
@@ -46,6 +47,19 @@ class Mesh:
     def stage_groups(self) -> list[dist.ProcessGroup]:
         """A reduction over each of these in turn spans the ranks of this rank's stage."""
         return [self.devices.get_group(axis) for axis in _AXES[1:] if self.devices[axis].size() > 1]
+
+    def share_from_last_stage(self, tensor: torch.Tensor) -> None:
+        """Give all ranks of one copy of the model the values of its last stage's first."""
+        for group in (self.tp_group, self.cp_group) if self.is_last_stage else ():
+            if group:
+                dist.broadcast(tensor, group=group, group_src=0)
+        if self.layout.pp > 1:
+            dist.broadcast(tensor, group=self.devices.get_group("pp"), group_src=self.layout.pp - 1)
+
+    def from_each_copy(self, value: Any) -> list[Any]:
+        """The `value` of that rank in each copy of the model, on all ranks."""
+        layout = self.layout
+        return self.exchange(value if self.speaks else None)[-layout.data_ranks * layout.tp :: layout.cp * layout.tp]
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, in rank order, by way of the CPU."""

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
@@ -55,3 +56,15 @@ def run_pipeline(stage: nn.Module, count: int, buffer: Tensor, mesh: Mesh, backw
     run = schedule.step if backward else schedule.eval
     with reducing_once(stage, mesh):
         run(*[indices] * mesh.is_first_stage, index=indices, target=indices, return_outputs=False)
+
+
+def pass_once(stage: nn.Module, buffer: Tensor, mesh: Mesh) -> Tensor:
+    """One micro-batch through all stages, forward only. It is the last stage's result that counts."""
+    layout, group = mesh.layout, mesh.devices.get_group("pp")
+    for chunk, number in enumerate(range(mesh.pp_rank, layout.stages, layout.pp)):
+        if number:
+            dist.recv(buffer, group=group, group_src=(number - 1) % layout.pp)
+        output: Tensor = stage(buffer if number else None, index=0, chunk=chunk)
+        if number < layout.stages - 1:
+            dist.send(output, group=group, group_dst=(number + 1) % layout.pp)
+    return output

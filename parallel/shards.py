@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from ops.linear import local
 
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+__all__ = ["chunk_bounds", "gather", "local", "local_box", "shard_count"]
 
 
 def chunk_bounds(size: int, chunks: int, index: int) -> tuple[int, int]:

@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from ops import fp8
 from ops.collectives import enter_shards, gather_for_shards, sum_and_split, sum_shards
+from ops.linear import linear
 from parallel.mesh import Mesh
-from parallel.shards import chunk_bounds, local
+from parallel.shards import chunk_bounds, local, local_box
 
 
 def shard_block(block: nn.Module, columns: Collection[str], rows: Collection[str], mesh: Mesh, splits: bool) -> None:
@@ -27,15 +27,20 @@ def shard_block(block: nn.Module, columns: Collection[str], rows: Collection[str
     Inside, each rank computes a term of the result, so any weight that stays whole gets a term of its gradient.
     """
     for name, module in block.named_modules():
-        linear: Any = module
+        layer: Any = module
+        has_adapter = "low_rank" in vars(layer)  # its other half stays whole, so it needs no collective of its own
         if name.rpartition(".")[2] in columns:
-            _shard(linear, "weight", linear.weight.ndim - 2, mesh)
-            if linear.bias is not None:
-                _shard(linear, "bias", 0, mesh)
-            linear.forward = partial(_column_forward, linear)
+            for key in ("weight", *["lora_B"] * has_adapter):
+                _shard(layer, key, layer.weight.ndim - 2, mesh)
+            if layer.bias is not None:
+                _shard(layer, "bias", 0, mesh)
+            layer.forward = partial(_column_forward, layer)
         elif name.rpartition(".")[2] in rows:
-            _shard(linear, "weight", 1, mesh)
-            linear.forward = partial(_row_forward, linear, mesh)
+            for key in ("weight", *["lora_A"] * has_adapter):
+                _shard(layer, key, 1, mesh)
+            if has_adapter:
+                layer.low_rank = layer.low_rank._replace(inputs=local_box(layer.weight)[1])
+            layer.forward = partial(_row_forward, layer, mesh)
     assert mesh.tp_group is not None
     enter, leave = (gather_for_shards, sum_and_split) if splits else (enter_shards, sum_shards)
     block.register_forward_pre_hook(partial(_enter_block, partial(enter, group=mesh.tp_group)), with_kwargs=True)
@@ -56,12 +61,12 @@ def shard_delta_net(net: Any, mesh: Mesh) -> None:
         of_heads = {name: own(getattr(net, name), [net.num_v_heads]) for name in ("A_log", "dt_bias")}
         with (
             showing(net, **of_heads),
-            showing(net.in_proj_qkv, weight=own(net.in_proj_qkv.weight, sizes)),
             showing(net.conv1d, weight=own(net.conv1d.weight, sizes)),
         ):
             return whole_forward(*args, **kwargs)
 
     net.forward = forward
+    net.in_proj_qkv.forward = partial(linear, net.in_proj_qkv, bias=None, rows=partial(own, parts=sizes))
 
 
 @contextmanager
@@ -115,13 +120,12 @@ def _leave_block(leave: Any, _: nn.Module, __: Any, output: Any) -> Any:
     return (leave(output[0]), *output[1:]) if isinstance(output, tuple) else leave(output)
 
 
-def _column_forward(linear: Any, hidden: Tensor) -> Tensor:
-    return fp8.linear(linear, hidden, local(linear.weight), local(linear.bias))
+def _column_forward(layer: Any, hidden: Tensor) -> Tensor:
+    return linear(layer, hidden, local(layer.bias))
 
 
-def _row_forward(linear: Any, mesh: Mesh, hidden: Tensor) -> Tensor:
-    bias = None if linear.bias is None else linear.bias * (mesh.tp_rank == 0)
-    return fp8.linear(linear, hidden, local(linear.weight), bias)
+def _row_forward(layer: Any, mesh: Mesh, hidden: Tensor) -> Tensor:
+    return linear(layer, hidden, None if layer.bias is None else layer.bias * (mesh.tp_rank == 0))
 
 
 def _embedding_forward(embedding: nn.Embedding, mesh: Mesh, ids: Tensor) -> Tensor:

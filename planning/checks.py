@@ -8,6 +8,7 @@ from hydra.utils import get_object
 from conf.errors import UserError, unknown_key
 from conf.schema import Component, Settings
 from conf.settings import changed_from_default, is_secret
+from conf.task_keys import TASK_KEYS, GrpoKeys
 from models.families import Family
 from models.source import find_source
 from ops.registry import check_choices
@@ -32,6 +33,7 @@ def check_settings(settings: Settings) -> None:
     )
     make_layout(settings, accelerators=0)
     _check_parts(settings, source.family)
+    _check_tuning(settings)
 
 
 def with_ranks(settings: Settings, nodes: int, each: int) -> Settings:
@@ -48,7 +50,7 @@ def check_component(settings: Settings, group: str) -> None:
     """Import a group's `_target_` and hold its keys against its signature. This may import torch."""
     component: Component = getattr(settings, group)
     supplied = _SUPPLIED_ARGUMENTS[group]
-    signature = inspect.signature(import_target(group, component.target))
+    signature = inspect.signature(import_target(f"{group}._target_", component.target))
     try:
         signature.bind(*[None] * supplied, **component.arguments)
     except TypeError as error:
@@ -59,12 +61,12 @@ def check_component(settings: Settings, group: str) -> None:
         raise UserError(f"{group}._target_={component.target} cannot be called: {error}.") from None
 
 
-def import_target(group: str, target: str) -> type:
+def import_target(key: str, target: str) -> type:
     try:
         return get_object(target)
     except (ImportError, ValueError) as error:
         raise UserError(
-            f"{group}._target_={target} cannot be imported ({error.__cause__ or error}). "
+            f"{key}={target} cannot be imported ({error.__cause__ or error}). "
             "Check its spelling, and that its folder is on PYTHONPATH."
         ) from None
 
@@ -116,3 +118,26 @@ def _check_parts(settings: Settings, family: Family) -> None:
         raise UserError("train.router_bias_rate has no effect: this job trains no router with a bias. Remove it.")
     if settings.fp8 and not family.is_described:
         raise UserError("FP8 needs a description of the model's family. Set fp8=none.")
+
+
+def _check_tuning(settings: Settings) -> None:
+    peft, keys = settings.peft, settings.task.arguments
+    if peft and settings.model.vision_path:
+        raise UserError("A new projector must train whole. Do that with peft=none, then set model.path to the export.")
+    if peft and peft.quantise and settings.fp8:
+        raise UserError("peft=qlora holds the weights in NF4, and fp8 would round them again. Set fp8=none.")
+    if peft and settings.was_typed("train.router_bias_rate"):
+        raise UserError("train.router_bias_rate has no effect, since an adapter leaves the routers alone. Remove it.")
+    if peft and peft.dropout and settings.task.target in TASK_KEYS:
+        raise UserError("This task compares log-probabilities, so it trains without dropout. Remove peft.dropout.")
+    if TASK_KEYS.get(settings.task.target) is not GrpoKeys:
+        return
+    if keys["max_new_tokens"] >= settings.data.max_length:
+        raise UserError(
+            f"task.max_new_tokens={keys['max_new_tokens']} leaves no room for a prompt. Raise data.max_length above it."
+        )
+    for key in ("clip", "clip_high") if keys["updates"] == 1 else ():
+        if settings.was_typed(f"task.{key}"):
+            raise UserError(f"task.{key} has no effect on a rollout's first update. Add task.updates=2, or remove it.")
+    if settings.was_typed("data.long_rows") and settings.data.long_rows == "cut":
+        raise UserError("A prompt that is too long is dropped, and never cut. Remove data.long_rows.")

@@ -14,6 +14,7 @@ _SAMPLED_TENSORS = 64
 _NOT_OF_THE_TOKENIZER = ("config.json", "generation_config.json")
 _ROWS = "the data (data.path)"
 FILES = "the data's files, or the keys that read them (data.path)"
+STARTING_WEIGHTS = "the model's starting weights (model.path, model.revision)"
 _NOT_OF_THE_ROWS = {"path", "subset", "split", "revision", "image_root", "streaming"}
 _IN_VERSION_1 = {
     "data.streaming": [False],
@@ -52,7 +53,7 @@ def identity_of(plan: Plan) -> dict[str, Any]:
         "train.global_batch_size": settings.train.global_batch_size,
         "model.pretrained": settings.model.pretrained,
         "model.freeze": sorted(set(settings.model.freeze)),
-        "task": settings.task.model_dump(by_alias=True),
+        "task": settings.task.model_dump(by_alias=True, exclude={"rollout_batch_size"}),
         "optimizer._target_": settings.optimizer.target,
     }
     if plan.model_files:
@@ -60,7 +61,11 @@ def identity_of(plan: Plan) -> dict[str, Any]:
         identity["the model's config (model, model.path, model.config)"] = digest(config)
         identity["the tokenizer or the chat template (model.path, model.tokenizer_path)"] = _of_files(plan.model_files)
     if plan.weights:
-        identity["the model's starting weights (model.path, model.revision)"] = _of_weights(plan.weights)
+        identity[STARTING_WEIGHTS] = digest_weights(plan.weights)
+    if plan.adapter and plan.adapter.stored:
+        identity["the starting adapter (peft.path)"] = digest_weights(
+            StoredWeights({name: [tensor] for name, tensor in plan.adapter.stored.items()}, [])
+        )
     return identity
 
 
@@ -73,6 +78,7 @@ def recipe_of(plan: Plan) -> dict[str, Any]:
         "train.max_grad_norm": settings.train.max_grad_norm,
         "train.precision": plan.placement.precision,
         "train.router_bias_rate": settings.train.router_bias_rate,
+        "peft.dropout": settings.peft and settings.peft.dropout,
         "fp8": settings.fp8 and settings.fp8.model_dump(),
     }
 
@@ -81,7 +87,7 @@ def _of_files(folder: Path) -> str:
     return digest(*(path.read_bytes() for path in sorted(folder.iterdir()) if path.name not in _NOT_OF_THE_TOKENIZER))
 
 
-def _of_weights(weights: StoredWeights) -> str:
+def digest_weights(weights: StoredWeights) -> str:
     """The first rows of tensors from all over the model: any fine-tuning changes those."""
     tensors = [stored[0] for _, stored in sorted(weights.by_parameter.items())]
     sample = tensors[:: max(1, len(tensors) // _SAMPLED_TENSORS) | 1]

@@ -1,12 +1,16 @@
 """A model's weights, summed by the unit that FSDP2 gathers and by how a layout cuts them."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import torch
+
 from conf.layout import Layout
 from models.families import Family
 from models.undescribed import find_layers
+from ops.nf4 import Packing
 
 _Cut = Literal["whole", "tp", "tower", "experts"]
 
@@ -45,16 +49,20 @@ class Inventory:
     embedding: Unit
     head: Unit  # with all else that lies outside the layers; the embedding's weight again, where they are tied
     is_tied: bool
+    tower_trains: bool
+    unpacked: Unit  # the largest quantised weight
 
     @classmethod
-    def of(cls, model: Any, family: Family) -> "Inventory":
+    def of(cls, model: Any, family: Family, quantised: set[str], dtype: torch.dtype) -> "Inventory":
+        """A quantised weight counts as the elements of `dtype` that its bytes would make."""
         layers, embedding = find_layers(model, family), model.get_input_embeddings()
         tower_layers = list(model.get_submodule(family.tower.layers)) if family.tower else []
         owners = {weight: module for module in (*layers, *tower_layers, embedding) for weight in module.parameters()}
         sizes: dict[Any, Counter[tuple[_Cut, bool]]] = defaultdict(Counter)
         for name, weight in model.named_parameters():
             owner = owners.get(weight, "head" if family.part_of(name) == "language" else "tower")
-            sizes[owner][_cut_of(name, family), weight.requires_grad] += weight.numel()
+            shape = Packing.whole(weight.shape, dtype).shape if name in quantised else weight.shape
+            sizes[owner][_cut_of(name, family), weight.requires_grad] += math.prod(shape)
         if is_tied := model.get_output_embeddings().weight is embedding.weight:
             sizes["head"] += sizes[embedding]
 
@@ -62,7 +70,10 @@ class Inventory:
             return Unit(tuple((cut, trains, count) for (cut, trains), count in sorted(sizes[owner].items())))
 
         tower = Counter(map(unit, [*tower_layers, "tower"] if family.tower else []))
-        return cls([unit(layer) for layer in layers], tower, unit(embedding), unit("head"), is_tied)
+        trains = any(weight.requires_grad for layer in tower_layers for weight in layer.parameters())
+        largest = max(quantised, key=lambda name: (model.get_parameter(name).numel(), name), default=None)
+        unpacked = Unit(((_cut_of(largest, family), False, model.get_parameter(largest).numel()),) if largest else ())
+        return cls([unit(layer) for layer in layers], tower, unit(embedding), unit("head"), is_tied, trains, unpacked)
 
     def of_rank(self, chunks: list[range], is_first: bool, is_last: bool) -> Counter[Unit]:
         units = Counter(self.layers[index] for chunk in chunks for index in chunk)

@@ -24,11 +24,13 @@ class Memory(NamedTuple):
     unsharded: float  # FSDP2's gathered weights, whole gradients and buffers
     activations: float
     logits: float  # with the head's gradient, while the loss makes it
+    cache: float = 0  # of keys and values, while it generates
 
 
 class Estimate(NamedTuple):
     peak: Memory
     least: float  # what no data can avoid
+    generating: float = 0
 
     @property
     def gib(self) -> float:
@@ -74,6 +76,7 @@ def estimate(work: Workload, job: Arrangement, rank: int) -> Estimate:
     count, tokens = job.micro_batches(work)
 
     weights, gradients = 4 * own.trained_shard + size * own.frozen_shard, 4 * own.trained_shard
+    weights += size * own.trained_shard * work.demands.keeps_reference
     optimizer = 0 if layout.offload_optimizer else work.moments * gradients
     uses_fsdp = layout.data_ranks > 1 or size < 4
     is_sharded, stays_gathered = layout.dp_shard > 1, uses_fsdp and not layout.reshard_after_forward
@@ -81,7 +84,7 @@ def estimate(work: Workload, job: Arrangement, rank: int) -> Estimate:
     reduces_once = uses_fsdp and (stays_gathered if layout.pp > 1 else not is_sharded and layout.data_ranks > 1)
     whole = 4 * own.trained if reduces_once else gradients
     gathered = size * (own.all if stays_gathered else head.all) * uses_fsdp
-    least = weights + optimizer + (whole + gathered if reduces_once else gradients)
+    least = weights + optimizer + (whole + gathered * stays_gathered if reduces_once else gradients)
 
     def reducing(unit: Held) -> float:
         """The buffer that a unit's gradients are copied to, and the shard that comes of it."""
@@ -104,13 +107,23 @@ def estimate(work: Workload, job: Arrangement, rank: int) -> Estimate:
     # Without FSDP2 the head's gradient is added at once, unless it waits for the embedding's.
     of_head = size * head.trained * (uses_fsdp or (inventory.is_tied and is_first))
     of_layer = size * layer.trained if uses_fsdp else 4 * layer.trained / 3
+    unpacked = (6 + size * (size < 4)) * inventory.unpacked.held(layout).all  # by way of indices and fp32
     at_end = max(embedding, head, key=lambda held: held.trained)
     moments = [
         moment(count > 1, gathering(layer), kept + buffers, _logits(work, layout, tokens, head) * is_last),
-        moment(count > 1, 2 * gathering(layer) + of_head + of_layer + reducing(layer), kept + buffers + working),
+        moment(
+            count > 1, 2 * gathering(layer) + of_head + of_layer + unpacked + reducing(layer), kept + buffers + working
+        ),
         moment(True, of_head + size * embedding.trained + gathering(embedding) + reducing(at_end), buffers),
     ]
-    return Estimate(max(moments, key=sum), least)
+    if not (rows := min(work.demands.rollout_rows, work.step_tokens / work.max_length / layout.dp)):
+        return Estimate(max(moments, key=sum), least)
+    cache = (
+        size * rows * sum(work.cached[index] for chunk in job.chunks(rank) for index in chunk) / layout.tp / layout.cp
+    )
+    logits = 5 * 4 * rows * work.vocabulary * is_last  # and the four steps from them to a token
+    generating = Memory(weights, 0, optimizer, size * own.all * uses_fsdp + unpacked, working, logits, cache)
+    return Estimate(max(*moments, generating, key=sum), least, sum(generating))
 
 
 def _activations(work: Workload, job: Arrangement, rank: int) -> tuple[float, float, float]:
@@ -124,13 +137,8 @@ def _activations(work: Workload, job: Arrangement, rank: int) -> tuple[float, fl
     if rank == 0 and work.activations.tower_layers:
         patches, tower = tokens * work.most_image_share * work.patches_per_token, work.activations.tower_layer
         of_layer = tower.mlp_whole + tower.mlp_split / (layout.tp if layout.shard_tower else 1)
-        trains = any(trains for unit in list(work.inventory.tower)[:-1] for _, trains, _ in unit.sizes)
-        kept += (
-            patches
-            * work.activations.tower_layers
-            * (of_layer if job.recompute.mode == "none" else tower.hidden)
-            * trains
-        )
+        of_patch = (of_layer if job.recompute.mode == "none" else tower.hidden) * work.activations.tower_layers
+        kept += patches * of_patch * work.inventory.tower_trains
         kept += patches * 4 * tower.hidden  # the pixels, and the projector's own
     # 1F1B runs ahead by a micro-batch for each later stage. Interleaved, it counts in virtual stages.
     later, virtual = layout.pp - 1 - rank, layout.virtual_stages

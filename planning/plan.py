@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from conf.schema import Settings
+from models.adapters import Adapter
 from models.matching import StoredWeights
-from models.saved_runs import Weight
+from models.saved_runs import Base, Weight
 from models.source import Source
 from ops.registry import Kernels
 from ops.traits import Traits
@@ -34,6 +35,7 @@ class Plan:
     parameters: int
     trainable_parameters: int
     warnings: list[str]
+    adapter: Adapter | None
     described_weights: dict[str, Weight] = field(default_factory=dict)
     model_files: Path | None = None  # all of an export but its weights; None where the tokenizer is not at hand
     start: Start = field(default_factory=Start)
@@ -48,6 +50,12 @@ class Plan:
     @property
     def kernels(self) -> Kernels:
         return {key: choice.kernel for key, choice in self.operators.items()}
+
+    @property
+    def base(self) -> Base:
+        model, source = self.settings.model, self.source
+        folder = source.folder if model.pretrained else None
+        return Base(name=model.path, folder=folder, seed=self.settings.seed, fp8_block=source.fp8_block)
 
     def to_json(self) -> dict[str, Any]:
         layout, model = self.placement.layout, self.settings.model
@@ -86,6 +94,7 @@ class Plan:
         lines = {
             "model": f"{name}{revision} ({self.source.config['model_type']}, {start})",
             "parameters": f"{self.parameters:,}, of which {self.trainable_parameters:,} train",
+            "adapter": self._describe_adapter(),
             "devices": f"{layout.world_size} x {self.placement.device}{nodes}, {self.placement.precision}{fp8}",
             "search": _NEXT_LINE.join(self.sizing.describe_ranking() if self.sizing.ranking else ()),
             "layout": layout.describe(),
@@ -98,6 +107,13 @@ class Plan:
             "output": str(settings.output_dir),
         }
         return "\n".join(["Plan", *(f"  {topic:<12}{text}" for topic, text in lines.items() if text)])
+
+    def _describe_adapter(self) -> str:
+        if self.adapter is None:
+            return ""
+        shape = self.adapter.shape
+        nf4 = f", over {len(shape.quantised)} weights in NF4" if shape.quantised else ""
+        return f"r {shape.r}, alpha {shape.alpha:g}, on {len(shape.modules)} linear layers{nf4}"
 
     def _describe_steps(self) -> str:
         train, data = self.settings.train, self.settings.data

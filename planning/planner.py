@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from conf.demands import Demands, demands_of
 from conf.environment import overruled_variables
 from conf.errors import UserError
 from conf.layout import Layout
@@ -21,6 +22,7 @@ from models.traits import read_traits, split_for_fp8
 from models.undescribed import keeps_samples_apart
 from ops.fp8 import ALIGNMENT
 from ops.traits import Traits
+from planning.adapters import check_adapter_start, plan_adapter
 from planning.checks import check_component, import_target
 from planning.data_plan import DataPlan, open_data, try_data
 from planning.hardware import Placement
@@ -30,15 +32,17 @@ from planning.plan import Plan
 from planning.preliminaries import Preliminaries
 from planning.resume import check_start, find_start
 from planning.sizing import size_job
+from planning.workload import read_workload
 
 
 def make_plan(settings: Settings, placement: Placement, scratch: Path, data: DataPlan | None = None) -> Plan:
     """`scratch` holds what the ranks read, and must outlive them. Given `data`, it is not read again."""
-    import_target("model", settings.model.target)
+    import_target("model._target_", settings.model.target)
     for group in ("optimizer", "scheduler"):
         check_component(settings, group)
     is_real, warnings = not (settings.dry_run or settings.rehearse), list[str]()
     reading = Preliminaries.of(settings, scratch)
+    demands = demands_of(reading.task)
     source, start = reading.source, find_start(settings, warnings.append)
     saved = start.candidates[0] if start.candidates and start.load_optimizer else None
     # Such a checkpoint knows its data only by a digest of all the rows' text.
@@ -47,14 +51,14 @@ def make_plan(settings: Settings, placement: Placement, scratch: Path, data: Dat
     seed = start.position(saved, settings.seed).order_seed
     data, tried = try_data(data, settings, reading.task, reading.encoder, seed)
 
-    plan = _count(settings, placement, source, data)
+    plan = _count(settings, placement, source, data, demands)
     if plan.sizing.is_hopeless and is_real:
         raise UserError(plan.sizing.problem())
     paths = [path for path in (settings.model.path, settings.model.vision_path) if path]
     if settings.model.pretrained and (
         is_real or all(is_folder(path) and has_weights(Path(path).expanduser()) for path in paths)
     ):
-        plan = _with_weights(plan)
+        plan = _with_weights(plan, demands)
     plan.warnings.extend(data.warnings + tried + warnings)
     return _with_start(replace(plan, start=start), reading.encoder, scratch)
 
@@ -69,14 +73,15 @@ def _with_start(plan: Plan, encoder: SampleEncoder | None, scratch: Path) -> Pla
         write_model_files(source, type(model).__name__, plan.model_files)
         if settings.data.template:
             write_template(encoder.chat, source.config, plan.model_files)
-    identity, recipe = identity_of(plan), recipe_of(plan)
+    plan = replace(plan, identity=identity_of(plan), recipe=recipe_of(plan))
     if plan.start.candidates:
-        compared = comparable(plan.start.candidates[0].manifest.identity, identity)
-        plan.warnings.extend(check_start(plan.start, settings, compared, recipe, plan.described_weights))
-    return replace(plan, identity=identity, recipe=recipe)
+        compared = comparable(plan.start.candidates[0].manifest.identity, plan.identity)
+        plan.warnings.extend(check_start(plan.start, settings, compared, plan.recipe, plan.described_weights))
+        check_adapter_start(plan)
+    return plan
 
 
-def _count(settings: Settings, placement: Placement, source: Source, data: DataPlan) -> Plan:
+def _count(settings: Settings, placement: Placement, source: Source, data: DataPlan, demands: Demands) -> Plan:
     frozen = settings.model.freeze
     model = build_skeleton(settings.model.target, source.config, frozen)
     has_no_images = not data.survey.images and (data.survey.is_whole or data.train.sources[0].parser.kind == "text")
@@ -89,13 +94,14 @@ def _count(settings: Settings, placement: Placement, source: Source, data: DataP
         warnings.append(
             "The data has no images, so the vision parts learn nothing. model.freeze=[vision,projector] saves memory."
         )
+    adapter, parameters = plan_adapter(settings, model, source.family, warnings), model.num_parameters()
     warnings += [
         f"hardware.env.{name} is not used, because your shell sets {name} to something else."
         for name in overruled_variables(placement.environment)
     ]
 
     def traits_under(layout: Layout) -> Traits | None:
-        tokens = settings.train.micro_batch_size * settings.data.max_length
+        tokens = demands.sequences_together * settings.train.micro_batch_size * settings.data.max_length
         return (
             read_traits(model, source.family, layout, placement.precision, tokens)
             if source.family.is_described
@@ -106,7 +112,14 @@ def _count(settings: Settings, placement: Placement, source: Source, data: DataP
     operators = choose_operators(settings, placement.found, traits_under(placement.layout))
     kernels = {key: choice.kernel for key, choice in operators.items()}
     traced = build_skeleton(settings.model.target, source.config, frozen)
-    settings, sizing = size_job(settings, placement, source, data, traced, kernels)
+    trained = sum(
+        weight.numel()
+        for weight in (adapter.attach(traced) if adapter else traced).parameters()
+        if weight.requires_grad
+    )
+    quantised = adapter.shape.quantised if adapter else []
+    work = read_workload(settings, placement.precision, source.family, data, traced, kernels, demands, quantised)
+    settings, sizing = size_job(settings, placement, work)
     layout, traits = sizing.job.layout, traits_under(sizing.job.layout)
     packs = settings.data.packing and (
         traits is not None or _packs_undescribed(settings, source, kernels["attn_implementation"].name, warnings)
@@ -125,8 +138,9 @@ def _count(settings: Settings, placement: Placement, source: Source, data: DataP
         traits=traits,
         operators=choose_operators(settings, placement.found, traits),
         fp8_layers=fp8_layers,
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
-        trainable_parameters=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+        parameters=parameters + trained * bool(adapter),
+        trainable_parameters=trained,
+        adapter=adapter,
         warnings=warnings + ([sizing.problem()] if sizing.fits is False else []),
     )
 
@@ -141,7 +155,7 @@ def _packs_undescribed(settings: Settings, source: Source, attention: str, warni
     return False
 
 
-def _with_weights(plan: Plan) -> Plan:
+def _with_weights(plan: Plan, demands: Demands) -> Plan:
     settings = plan.settings
     source = fetch_weights(settings.model, plan.source)
     assert source.folder is not None
@@ -152,9 +166,9 @@ def _with_weights(plan: Plan) -> Plan:
     weights = match_weights(model, family, tensors, fresh=["projector"] if source.vision_folder else [])
     if tied_copies_differ(weights):
         source = replace(source, overrides=merge(source.overrides, {"tie_word_embeddings": False}))
-        plan = _count(settings, plan.placement, source, plan.data)
+        plan = _count(settings, plan.placement, source, plan.data, demands)
         plan.warnings.append("The config ties the head to the embedding, but the stored ones differ. They stay apart.")
-        return _with_weights(plan)
+        return _with_weights(plan, demands)
     if weights.unused:
         # What model.config has cut away, or an assembly has left behind, is no part of the export.
         original = build_skeleton(settings.model.target, source.base_config, ())

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from conf.schema import Settings
+from conf.task_keys import TASK_KEYS
 from data.samples import SampleEncoder
 from models.assembly import assemble_processor
 from models.building import parse_config
@@ -12,7 +13,7 @@ from models.builtin_tokenizer import write_builtin_tokenizer
 from models.overrides import check_overrides
 from models.processing import digest_tokenizing, load_encoder
 from models.source import Source, find_source, merge
-from planning.checks import check_component
+from planning.checks import check_component, import_target
 from planning.data_checks import check_kind
 from planning.sources import Opener, kind_read_by, takes_prepared_tokens
 
@@ -28,6 +29,8 @@ class Preliminaries:
     def of(cls, settings: Settings, scratch: Path) -> "Preliminaries":
         check_component(settings, "task")
         task = settings.task.bind()()
+        if sampler := settings.task.target in TASK_KEYS and settings.task.arguments.get("sampler"):
+            import_target("task.sampler", sampler)
         check_kind(settings.data, kind_read_by(task))
         source = find_source(settings.model, offline=settings.dry_run or settings.rehearse)
         check_overrides(source)

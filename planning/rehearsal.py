@@ -1,6 +1,8 @@
 """Plans a job's twin: the same task, layout and data, shrunk to fit CPU ranks."""
 
+import re
 import shutil
+import zlib
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from conf.layout import Layout
+from conf.schema import Component
+from conf.task_keys import TASK_KEYS, GrpoKeys
 from data.conversation import RowError
 from data.samples import SampleEncoder
 from models.builtin_tokenizer import write_builtin_tokenizer
@@ -53,7 +57,8 @@ def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
     shutil.rmtree(output_dir, ignore_errors=True)
     output_dir.mkdir()
     twin = settings.changed(
-        model={"path": str(folder), "vision_path": None, "tokenizer_path": None, "revision": None, "config": {}},
+        model={"path": str(folder), "vision_path": None, "tokenizer_path": None, "revision": None, "config": {}}
+        | ({"pretrained": True} if settings.peft else {}),
         hardware={
             "device": "cpu",
             "devices": None,
@@ -65,6 +70,8 @@ def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
         },
         ops_implementation=_cpu_operators(real),
         fp8=None,
+        peft=settings.peft and _twin_adapter(real),
+        task=_twin_task(settings.task),
         cluster={"nodes": 1},
         checkpoint=settings.checkpoint and _FRESH_START,
         parallel=_shrink(layout),
@@ -92,6 +99,26 @@ def _shrink(layout: Layout) -> dict[str, Any]:
     return axes | {"shard_size": shard_size, "stage_layers": None}
 
 
+def _twin_adapter(real: Plan) -> dict[str, Any]:
+    """The twin has fewer layers, and no use for a stored adapter."""
+    assert real.adapter is not None
+    targets = sorted({re.split(r"\.\d+\.", name)[-1] for name in real.adapter.shape.modules})
+    return {"path": None, "dropout": 0.0, "target_modules": targets}
+
+
+def _twin_task(task: Component) -> Component:
+    """A random twin earns no real reward, and equal rewards would leave no gradient to compare."""
+    if TASK_KEYS.get(task.target) is not GrpoKeys:
+        return task
+    keys = GrpoKeys(**task.arguments)
+    rewards = [*keys.rewards, {"_target_": f"{__name__}.any_reward"}]
+    return task.model_copy(update={"rewards": rewards, "group_size": 2, "max_new_tokens": min(keys.max_new_tokens, 8)})
+
+
+def any_reward(attempt: Any) -> float:
+    return zlib.crc32(attempt.text.encode()) / 2**32
+
+
 def _cpu_operators(real: Plan) -> dict[str, str]:
     """The job's own kernels where they are made for a CPU, and the portable ones for the rest."""
     is_own = real.placement.device == "cpu"
@@ -102,6 +129,8 @@ def _choose_length(encoder: SampleEncoder, data: DataPlan, drops_long_rows: bool
     """A shorter limit would drop rows that the real run keeps, perhaps all those with images."""
     if data.train.sources[0].parser.kind == "text":
         return _WINDOW_LENGTH
+    if data.train.sources[0].parser.kind != "chat":
+        return encoder.max_length
     longest = _USUAL_LENGTH
     for row in data.survey.trial_rows:
         with suppress(RowError):

@@ -4,18 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from conf.schema import Settings
-from models.source import Source
 from ops.detection import GIB
-from ops.device import DTYPES
-from ops.registry import Kernels
-from planning.activations import Activations
 from planning.costs import Flops
-from planning.data_plan import DataPlan
 from planning.hardware import Placement
-from planning.inventory import Inventory
 from planning.memory import Budget, Estimate, Memory, estimate
 from planning.search import Candidate, Search
-from planning.shape import Shape, check_model_split
+from planning.shape import check_model_split
 from planning.workload import Arrangement, Workload
 
 
@@ -64,6 +58,7 @@ class Sizing:
             "memory_gib": self.peak_gib,
             "memory_counts": "the fullest rank's tensors at their peak, with full micro-batches",
             "least_memory_gib": max(stage.least for stage in self.stages) / GIB,
+            "generating_memory_gib": max(stage.generating for stage in self.stages) / GIB,
             "reserve_gib": self.reserve_gib,
             "stage_memory_gib": [{part: size / GIB for part, size in s.peak._asdict().items()} for s in self.stages],
             "fits": self.fits,
@@ -82,13 +77,15 @@ class Sizing:
         if placement.memory_gib:
             holder = "the host's" if placement.memory_is_shared else "a device's"
             head += f", of {holder} {placement.memory_gib:.0f} GiB: it {'fits' if self.fits else 'does not fit'}"
-        columns = ["stage", "layers", *Memory._fields, "peak"]
+        parts = [part for part in Memory._fields if part != "cache" or any(stage.peak.cache for stage in self.stages)]
+        columns = ["stage", "layers", *parts, "peak"]
         rows = [
             [str(rank), "+".join(str(len(chunk)) for chunk in self.job.chunks(rank))]
-            + [f"{size / GIB:.2f}" for size in (*stage.peak, sum(stage.peak))]
+            + [f"{size / GIB:.2f}" for size in (*stage.peak[: len(parts)], sum(stage.peak))]
             for rank, stage in enumerate(self.stages)
         ]
-        return [head, *_table([columns, *rows])]
+        rollouts = max(stage.generating for stage in self.stages) / GIB
+        return [head, *_table([columns, *rows]), *[f"{rollouts:.2f} GiB while it generates"] * bool(rollouts)]
 
     def describe_ranking(self) -> list[str]:
         rows = [
@@ -102,17 +99,11 @@ class Sizing:
         ]
 
 
-def size_job(
-    settings: Settings, placement: Placement, source: Source, data: DataPlan, model: Any, kernels: Kernels
-) -> tuple[Settings, Sizing]:
-    """This uses up `model`, a skeleton. The settings that come back hold what parallel=auto has chosen."""
-    work, budget = (
-        _workload(settings, placement, source, data, model, kernels),
-        Budget(placement, settings.hardware.reserve_gib),
-    )
+def size_job(settings: Settings, placement: Placement, work: Workload) -> tuple[Settings, Sizing]:
+    """The settings that come back hold what parallel=auto has chosen."""
+    budget = Budget(placement, settings.hardware.reserve_gib)
     # The token limit does not bound a tower's activations: one token may stand for 16 patches.
-    tower_trains = source.family.tower is not None and "vision" not in settings.model.freeze
-    search = Search(settings, work, budget, "vision" if tower_trains else "none")
+    search = Search(settings, work, budget, "vision" if work.inventory.tower_trains else "none")
     if ranking := search.best() if settings.parallel.search else []:
         job, nodes = ranking[0].job, {"nodes": placement.layout.nodes} if placement.layout.nodes > 1 else {}
         settings = settings.changed(
@@ -132,30 +123,6 @@ def size_job(
     peaks = [(one, max(stage.gib for stage in stages(one.job))) for one in ranking]
     nearest = replace(search, settings=settings).nearest(job) if fits is False else None
     return settings, Sizing(job, work.flops, budget, stages(job), fits, peaks, nearest)
-
-
-def _workload(
-    settings: Settings, placement: Placement, source: Source, data: DataPlan, model: Any, kernels: Kernels
-) -> Workload:
-    family, train, dtype = source.family, settings.train, DTYPES[placement.precision]
-    text, vision = model.config.get_text_config(), getattr(model.config, "vision_config", None)
-    patches = getattr(vision, "spatial_merge_size", getattr(model.config, "scale_factor", 1)) ** 2
-    return Workload(
-        shape=Shape.of(model.config.to_dict()),
-        inventory=Inventory.of(model, family),
-        flops=Flops.of(model, family, patches),
-        activations=Activations.of(model, family, kernels, dtype),
-        element_bytes=dtype.itemsize,
-        moments=2 if "adam" in settings.optimizer.target.lower() else 0,
-        vocabulary=text.vocab_size,
-        top_k=text.num_experts_per_tok if family.experts else 0,
-        has_full_logits=kernels["cross_entropy_loss_implementation"].name == "eager",
-        max_length=settings.data.max_length,
-        step_tokens=train.global_batch_tokens or train.global_batch_size * settings.data.max_length,
-        image_share=data.image_shares[0],
-        most_image_share=data.image_shares[1],
-        patches_per_token=patches,
-    )
 
 
 def _name(one: Candidate) -> str:

@@ -4,11 +4,19 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
+from conf.demands import Demands
 from conf.layout import Layout
+from conf.schema import Precision, Settings
+from models.families import Family
 from models.sharding import Recomputation
+from models.undescribed import find_layers
+from ops.device import DTYPES
+from ops.registry import Kernels
 from planning.activations import Activations
 from planning.costs import Flops
+from planning.data_plan import DataPlan
 from planning.inventory import Inventory
 from planning.shape import Shape
 
@@ -31,6 +39,9 @@ class Workload:
     image_share: float  # of the tokens
     most_image_share: float  # in one row
     patches_per_token: int
+    demands: Demands
+    packs: bool
+    cached: list[int]
 
     @property
     def layer_flops(self) -> float:
@@ -59,10 +70,60 @@ class Arrangement:
 
     def micro_batches(self, work: Workload) -> tuple[int, int]:
         """How many a rank runs in a step, and the tokens of one."""
-        samples = math.ceil(work.step_tokens / work.max_length / self.layout.dp)
-        count = max(math.ceil(samples / self.micro_batch_size), self.layout.pp)
+        together = work.demands.sequences_together
+        length, size = work.max_length * together, self.micro_batch_size
+        units = math.ceil(work.step_tokens / length / self.layout.dp)
+        count = max(math.ceil(units / (max(size // together, 1) if work.packs else size)), self.layout.pp)
         count += -count % self.layout.pp if self.layout.virtual_stages > 1 else 0
-        return count, math.ceil(samples / count) * work.max_length
+        return count, math.ceil(units / count) * length
+
+
+def read_workload(
+    settings: Settings,
+    precision: Precision,
+    family: Family,
+    data: DataPlan,
+    model: Any,
+    kernels: Kernels,
+    demands: Demands,
+    quantised: list[str],
+) -> Workload:
+    """This uses up `model`, a skeleton."""
+    train, dtype = settings.train, DTYPES[precision]
+    text, vision = model.config.get_text_config(), getattr(model.config, "vision_config", None)
+    patches = getattr(vision, "spatial_merge_size", getattr(model.config, "scale_factor", 1)) ** 2
+    return Workload(
+        shape=Shape.of(model.config.to_dict()),
+        inventory=Inventory.of(model, family, set(quantised), dtype),
+        flops=Flops.of(model, family, patches),
+        activations=Activations.of(model, family, kernels, dtype),
+        element_bytes=dtype.itemsize,
+        moments=2 if "adam" in settings.optimizer.target.lower() else 0,
+        vocabulary=text.vocab_size,
+        top_k=text.num_experts_per_tok if family.experts else 0,
+        has_full_logits=kernels["cross_entropy_loss_implementation"].name == "eager",
+        max_length=settings.data.max_length,
+        step_tokens=(train.global_batch_tokens or train.global_batch_size * settings.data.max_length)
+        * demands.sequences_a_row,
+        demands=demands,
+        packs=settings.data.packing,
+        cached=_cached_elements(model, family, settings.data.max_length),
+        image_share=data.image_shares[0],
+        most_image_share=data.image_shares[1],
+        patches_per_token=patches,
+    )
+
+
+def _cached_elements(model: Any, family: Family, length: int) -> list[int]:
+    """What each layer remembers of one sequence while it generates. A delta net's fp32 state counts twice."""
+    text = model.config.get_text_config()
+    heads = getattr(text, "num_attention_heads", 1)
+    size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    of_token = (getattr(text, "num_key_value_heads", None) or heads) * (
+        getattr(text, "qk_head_dim", size) + getattr(text, "v_head_dim", size)
+    )
+    nets = (getattr(layer, "linear_attn", None) for layer in find_layers(model, family))
+    return [2 * net.value_dim * net.head_k_dim if net else of_token * length for net in nets]
 
 
 @functools.cache

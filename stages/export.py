@@ -1,9 +1,11 @@
 """Writes the run's Hugging Face folder: from its ranks after training, or from a checkpoint on one CPU."""
 
+import json
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,32 +13,53 @@ from torch import Tensor
 
 from conf.errors import RunError, UserError
 from conf.schema import Settings
+from models.adapter_files import FOLDER, merged, write_adapter
+from models.adapters import HALVES
+from models.building import build_skeleton
+from models.checkpoint_files import has_weights, list_tensors
 from models.export import Writers, export_model
-from models.saved_runs import MODEL_FILES
+from models.families import family_of
+from models.loading import Origin
+from models.matching import match_weights
+from models.saved_runs import MODEL_FILES, AdapterShape, Base, Saved, Weight
+from models.source import fetch_weights, find_source
 from models.stage import Stage
 from ops.device import DTYPES
 from parallel.sharded_files import ShardFiles
 from parallel.shards import gather
+from planning.identity import STARTING_WEIGHTS, digest_weights
 from planning.plan import Plan
 from planning.resume import find_for_export
 from stages.logs import log_to
 from training.state import weight_key
+
+_CPU = torch.device("cpu")
 
 log = logging.getLogger("upslope")
 
 
 def export(plan: Plan, stage: Stage) -> None:
     assert plan.model_files is not None
-    mesh, parameters = stage.mesh, stage.own_weights()
-    with _reported(plan.settings.output_dir / "hf") as folder:
-        export_model(
-            {name: plan.described_weights[name] for name in parameters},
-            lambda name, buffer: gather(parameters[name], buffer),
-            plan.model_files,
-            folder,
-            torch.empty(0, dtype=stage.dtype, device=mesh.device),
-            Writers(mesh.exchange, mesh.pp_rank, mesh.leads_stage),
+    settings, mesh, parameters = plan.settings, stage.mesh, stage.own_weights()
+    weights = {name: weight for name, weight in plan.described_weights.items() if name in parameters}
+    writers, like = (
+        Writers(mesh.exchange, mesh.pp_rank, mesh.leads_stage),
+        torch.empty(0, dtype=stage.dtype, device=mesh.device),
+    )
+    with _reported(settings.output_dir / "hf") as folder:
+        if plan.adapter is None:
+            export_model(
+                weights, lambda name, buffer: gather(parameters[name], buffer), plan.model_files, folder, like, writers
+            )
+            return
+        own = {name: gather(weight).cpu() for name, weight in stage.changing_weights().items()}
+        tensors = {
+            name: tensor for share in mesh.exchange(own if mesh.leads_stage else {}) for name, tensor in share.items()
+        }
+        origin = Origin(
+            build_skeleton(settings.model.target, plan.source.config, ()), plan.weights, settings.seed, _CPU
         )
+        _Merger(plan.adapter.shape, tensors, origin, plan.base).export(weights, plan.model_files, folder, like, writers)
 
 
 def export_checkpoint(settings: Settings) -> None:
@@ -54,10 +77,63 @@ def export_checkpoint(settings: Settings) -> None:
         files.read_into({weight_key(name): whole})
         return whole
 
+    like = torch.empty(0, dtype=DTYPES[precision])
+    merger = _read_adapter(settings, saved, files) if saved.manifest.adapter else None
     if not settings.dry_run:
         with _reported(folder):
-            like = torch.empty(0, dtype=DTYPES[precision])
-            export_model(weights, read, saved.folder / MODEL_FILES, folder, like, Writers())
+            if merger:
+                merger.export(weights, saved.folder / MODEL_FILES, folder, like, Writers())
+            else:
+                export_model(weights, read, saved.folder / MODEL_FILES, folder, like, Writers())
+
+
+@dataclass(frozen=True)
+class _Merger:
+    """Reads the base again, since the ranks may hold it rounded or packed."""
+
+    shape: AdapterShape
+    tensors: dict[str, Tensor]
+    origin: Origin
+    base: Base
+
+    def export(
+        self, weights: dict[str, Weight], model_files: Path, folder: Path, like: Tensor, writers: Writers
+    ) -> None:
+        def read(name: str, buffer: Tensor) -> Tensor:
+            if not writers.writes:
+                return buffer
+            whole = self.origin.read(name, tuple(slice(0, size) for size in weights[name].shape), like.device)
+            return merged(name, whole, self.shape, self.tensors).to(buffer.dtype)
+
+        def add_adapter(partial: Path) -> None:
+            write_adapter(self.shape, self.tensors, self.base.name, partial / FOLDER)
+            with suppress(OSError):  # it is there already, or the file system has no links
+                (folder.parent / FOLDER).symlink_to(Path(folder.name, FOLDER))
+
+        export_model(weights, read, model_files, folder, like, writers, add_adapter)
+
+
+def _read_adapter(settings: Settings, saved: Saved, files: ShardFiles) -> _Merger:
+    shape, base, stored = saved.manifest.adapter, saved.manifest.base, None
+    assert shape is not None and base is not None
+    config = json.loads((saved.folder / MODEL_FILES / "config.json").read_bytes())
+    skeleton = build_skeleton(settings.model.target, config, ())
+    if folder := base.folder:
+        if settings.model.path:
+            folder = fetch_weights(settings.model, find_source(settings.model, offline=False)).folder or folder
+        stored = (
+            match_weights(skeleton, family_of(config), list_tensors(folder, base.fp8_block))
+            if has_weights(folder)
+            else None
+        )
+        if not stored or digest_weights(stored) != saved.manifest.identity[STARTING_WEIGHTS]:
+            raise UserError(
+                f"{saved.folder} holds an adapter of {base.name}, which is not in {folder}. Set model.path to it."
+            )
+    names = [f"{module}.{half}" for module in shape.modules for half in HALVES]
+    tensors = {name: torch.empty(files.tensors[weight_key(name)].size) for name in names}
+    files.read_into({weight_key(name): tensor for name, tensor in tensors.items()})
+    return _Merger(shape, tensors, Origin(skeleton, stored, base.seed, _CPU), base)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from planning.resume import find_start
 from stages.train import build_trainer, joined, run_stages
 from training.loop import Trainer
 from training.state import collect_state
-from training.stock_check import StockCheck
+from training.stock_check import StockCheck, add_plain_adapter
 
 
 def rehearse(real: Plan, scratch: Path, launch: Callable[[Callable[[Plan, Rank], None], Plan, int], None]) -> None:
@@ -53,7 +53,7 @@ def _rehearse_rank(plan: Plan, rank: Rank) -> None:
 def _resumed(plan: Plan, before: Trainer) -> tuple[Plan, Trainer]:
     plan = replace(plan, start=find_start(plan.settings, plan.warnings.append))
     after = build_trainer(plan, before.engine.stage.mesh)
-    saved, loaded = (collect_state(trainer.engine.stage, trainer.optimizer) for trainer in (before, after))
+    saved, loaded = (collect_state(one.engine.stage, one.optimizer, one.task) for one in (before, after))
     for name, tensor in saved.items():
         if name not in loaded or not torch.equal(local(tensor), local(loaded[name])):
             raise RunError(f"The rehearsal failed: {name} did not come back from the checkpoint as it was saved.")
@@ -66,4 +66,6 @@ def _stock_model(plan: Plan) -> Any:
     stock = type(skeleton).from_pretrained(plan.source.folder, attn_implementation="eager", **options)
     for name, parameter in stock.named_parameters():
         parameter.requires_grad_(skeleton.get_parameter(name).requires_grad)
+    if plan.adapter:
+        add_plain_adapter(stock, plan.adapter.shape)
     return stock

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
+from conf.demands import demands_of
 from conf.errors import Stopped
 from conf.layout import Rank
 from data.feed import Feed, Reader
@@ -15,8 +17,8 @@ from data.packing import Packer
 from data.samples import SampleEncoder
 from models.building import build_skeleton
 from models.export import write_passed_on
-from models.loading import fill_model
-from models.processing import load_encoder
+from models.loading import Origin, fill_model
+from models.processing import find_stop_ids, load_encoder
 from models.saved_runs import Manifest
 from models.sharding import shard_model
 from models.stage import Stage
@@ -37,6 +39,7 @@ from training.engine import Engine
 from training.loop import Trainer
 from training.metrics import Metrics
 from training.optimizer import parameter_groups
+from training.policy import Means, PolicyTask
 from training.progress import Progress
 from training.saving import Saver
 from training.state import load_optimizer, load_weights
@@ -102,15 +105,24 @@ def build_trainer(plan: Plan, mesh: Mesh) -> Trainer:
     mesh.exchange("written")
     position = plan.start.position(saved, settings.seed)
     files = ShardFiles(saved.folder) if saved else None
-    stage = _build_stage(plan, mesh, vision, files)
+    task = settings.task.bind()()
+    stage = _build_stage(plan, mesh, vision, files, generates=demands_of(task).rollout_rows > 0)
     optimizer = settings.optimizer.bind()(parameter_groups(stage.parameters()))
     if files and plan.start.load_optimizer:
         load_optimizer(stage, optimizer, files)
-    task = settings.task.bind()()
+    engine = Engine(stage, position.dropout_seed, position.dropout_offset, demands_of(task).dropout)
+    feed = _build_feed(plan, mesh, task, encoder, position.order_seed)
+    held_out = [feed.once_through(dataset) for dataset in plan.data.validation]
+    if isinstance(task, PolicyTask):
+        assert plan.model_files is not None
+        stop_ids = find_stop_ids(encoder.chat, plan.source.config, plan.model_files, task.demands.rollout_rows > 0)
+        batches, folder = settings.train.validation_batches, settings.output_dir
+        means = Means(engine, encoder, stop_ids, [feed, *held_out], plan.steps, batches, folder)
+        task.start(means, files if plan.start.load_optimizer else None)
     return Trainer(
-        engine=Engine(stage, position.dropout_seed, position.dropout_offset),
+        engine=engine,
         task=task,
-        feed=_build_feed(plan, mesh, task, encoder, position.order_seed),
+        feed=feed,
         optimizer=optimizer,
         schedule=partial(settings.scheduler.bind(), settings.optimizer.lr, plan.steps),
         steps=plan.steps,
@@ -131,6 +143,8 @@ def _saver(plan: Plan, trainer: Trainer) -> Saver | None:
         recipe=plan.recipe,
         precision=plan.placement.precision,
         weights=plan.described_weights,
+        adapter=plan.adapter.shape if plan.adapter else None,
+        base=plan.base if plan.adapter else None,
     )
     saver = Saver(
         trainer, settings.checkpoint, manifest, plan.model_files, settings.output_dir, settings.checkpoint_dir
@@ -148,17 +162,21 @@ def _check_kernels(plan: Plan, mesh: Mesh) -> None:
         log.info(f"The self-check passed: {count} kernel(s) equal eager's on every rank, forward and backward.")
 
 
-def _build_stage(plan: Plan, mesh: Mesh, vision: VisionAdapter | None, files: ShardFiles | None) -> Stage:
-    settings = plan.settings
+def _build_stage(
+    plan: Plan, mesh: Mesh, vision: VisionAdapter | None, files: ShardFiles | None, generates: bool
+) -> Stage:
+    settings, adapter = plan.settings, plan.adapter
     skeleton = partial(build_skeleton, settings.model.target, plan.source.config, settings.model.freeze)
 
     def fill(model: nn.Module) -> None:
-        fill_model(model, skeleton(), plan.weights, settings.seed, with_parameters=files is None)
+        # An adapter's random base is drawn again for a resume or an export, perhaps with another kind of device.
+        origin = Origin(skeleton(), plan.weights, settings.seed, torch.device("cpu") if adapter else mesh.device)
+        fill_model(model, origin, adapter, with_parameters=files is None or adapter is not None)
         if files:
-            load_weights(model, files)
+            load_weights(model, files, adapter_only=adapter is not None)
 
     stage = shard_model(
-        skeleton(),
+        adapter.attach(skeleton()) if adapter else skeleton(),
         plan.source.family,
         vision,
         chunks=plan.sizing.job.chunks(mesh.pp_rank),
@@ -166,9 +184,12 @@ def _build_stage(plan: Plan, mesh: Mesh, vision: VisionAdapter | None, files: Sh
         kernels=plan.kernels,
         dtype=DTYPES[plan.placement.precision],
         recompute=plan.sizing.job.recompute,
+        quantised=set(adapter.shape.quantised if adapter else ()),
+        generates=generates,
         fill=fill,
     )
-    if stage.family.router_bias and "language" not in settings.model.freeze:
+    stage.has_adapter = adapter is not None
+    if stage.family.router_bias and not adapter and "language" not in settings.model.freeze:
         stage.router_bias_rate = settings.train.router_bias_rate
     layers = [module for name, module in stage.model.named_modules() if name in plan.fp8_layers]
     if settings.fp8 and layers:
@@ -214,10 +235,10 @@ def _reporters(plan: Plan, trainer: Trainer) -> list[Callback]:
         settings.output_dir / "metrics.jsonl",
         progress,
         mesh,
-        lambda step: plan.sizing.flops.count(step.sizes),
+        lambda step: plan.sizing.flops.count(step.sizes) * demands_of(trainer.task).updates,
         peak_tflops,
     )
     cut_rows = CutRows(settings.output_dir / "cut_rows.jsonl", trainer.feed) if leads else None
     feeds = [trainer.feed.once_through(dataset) for dataset in plan.data.validation]
     validation = Validation(trainer, feeds, settings.train, metrics, cut_rows) if feeds else None
-    return [callback for callback in (validation, metrics, cut_rows) if callback]
+    return [callback for callback in (trainer.task, validation, metrics, cut_rows) if isinstance(callback, Callback)]

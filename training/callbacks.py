@@ -1,6 +1,7 @@
 """The points at which something may watch the training loop. Every rank calls them."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
 from data.feed import Step
 
@@ -12,6 +13,13 @@ class Result:
     grad_norm: float  # before clipping
     lr: float
     parts: dict[str, float]  # more figures for the step's metrics. A callback may add its own
+
+    @classmethod
+    def mean(cls, updates: list["Result"]) -> "Result":
+        first = updates[0]
+        parts = {name: fmean(one.parts[name] for one in updates) for name in first.parts}
+        loss, grad_norm = fmean(one.loss for one in updates), fmean(one.grad_norm for one in updates)
+        return cls(first.number, loss, grad_norm, first.lr, parts)
 
 
 class Callback:

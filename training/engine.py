@@ -1,13 +1,14 @@
 """Runs a step's micro-batches through a stage, under any layout."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from conf.demands import demands_of
 from data.batch import Batch
 from data.feed import Step
 from models.balancing import move_router_biases
@@ -20,7 +21,7 @@ from parallel.gradients import reduce_tied, reduce_tp_replicas, squared_norm_sha
 from parallel.pipeline import run_pipeline
 from parallel.shards import local
 from training.offload import step_from_host
-from training.tasks import Task
+from training.tasks import Scored, Task
 
 
 @dataclass(frozen=True)
@@ -28,23 +29,13 @@ class Engine:
     stage: Stage
     seed: int
     seed_offset: int  # added to a step's number
-
-    @property
-    def _reports(self) -> bool:
-        """TP's and CP's ranks all have their micro-batch's whole loss."""
-        return self.stage.mesh.tp_rank == self.stage.mesh.cp_rank == 0
+    dropout: bool = True
 
     def compute_gradients(self, task: Task, step: Step, number: int) -> tuple[dict[str, float], float]:
         """Leave the whole step's gradients on the weights, and return its losses and their norm on every rank."""
         stage, mesh = self.stage, self.stage.mesh
-        divisor = task.divisor(step)
-        total = torch.zeros((), device=mesh.device)
-
-        def score(predictions: Predictions, batch: Batch) -> Tensor:
-            loss = task.loss(predictions, batch) / divisor
-            total.add_(loss.detach())
-            return loss
-
+        names, totals, score = self._scoring(task, task.divisor(step))
+        stage.model.train(self.dropout)
         self._run(step.batches, score, number + self.seed_offset, step.tokens)
         if stage.fp8:
             stage.fp8.end_step(number, mesh.stage_groups)
@@ -52,28 +43,33 @@ class Engine:
         if stage.is_tied and mesh.is_first_stage != mesh.is_last_stage:
             reduce_tied(stage.model.get_submodule(stage.head_name).weight, mesh)
         losses = (loss for part in stage.balances.values() for loss in part.losses.values())
-        balancing, own = sum(losses, torch.zeros_like(total)), stage.own_parameters().values()
-        shares = torch.stack([total * self._reports + balancing, balancing, squared_norm_share(own, mesh)])
+        balancing, own = sum(losses, torch.zeros_like(totals[0])), stage.own_parameters().values()
+        shares = torch.cat([totals * mesh.speaks, torch.stack([balancing, squared_norm_share(own, mesh)])])
         dist.all_reduce(shares)
-        loss, of_balancing, squared_norm = shares.tolist()  # the step's one wait for the device
+        *sums, of_balancing, squared_norm = shares.tolist()  # the step's one wait for the device
+        figures = dict(zip(names, sums, strict=True)) | {"loss": sums[0] + of_balancing}
         parts = {"load_balancing_loss": of_balancing} if stage.balancing_weight else {}
-        return {"loss": loss} | parts, math.sqrt(squared_norm)
+        return figures | parts, math.sqrt(squared_norm)
 
     @torch.no_grad()
-    def summed_loss(self, task: Task, step: Step) -> float:
-        """The task's loss over a whole step, on every rank, before it is divided. Forward only, and no dropout."""
-        total = torch.zeros((), device=self.stage.mesh.device)
-        self._forward(step.batches, lambda predictions, batch: total.add_(task.loss(predictions, batch)).clone())
-        dist.all_reduce(total.mul_(self._reports))
-        return total.item()
+    def summed_figures(self, task: Task, step: Step) -> dict[str, float]:
+        """The task's loss and figures over a whole step, before they are divided. Forward only, and no dropout."""
+        names, totals, score = self._scoring(task, 1)
+        self._forward(step.batches, score)
+        dist.all_reduce(totals.mul_(self.stage.mesh.speaks))
+        return dict(zip(names, totals.tolist(), strict=True))
 
     @torch.no_grad()
-    def log_probs(self, batches: Sequence[Batch]) -> list[Tensor]:
+    def log_probs(self, batches: Sequence[Batch], temperature: float = 1) -> list[Tensor]:
         """A forward-only pass without dropout. The last stage gets each micro-batch's labels' log-probabilities."""
+        return self.predict(batches, lambda predictions: predictions.at(temperature).log_probs())
+
+    @torch.no_grad()
+    def predict(self, batches: Sequence[Batch], read: Callable[[Predictions], Tensor]) -> list[Tensor]:
         results = []
 
         def score(predictions: Predictions, _: Batch) -> Tensor:
-            results.append(predictions.log_probs())
+            results.append(read(predictions))
             return results[-1].sum()
 
         self._forward(batches, score)
@@ -92,6 +88,19 @@ class Engine:
         if stage.family.router_bias and stage.router_bias_rate:
             balances, groups = list(stage.balances.values()), stage.mesh.stage_groups
             move_router_biases(balances, stage.family.router_bias, stage.router_bias_rate, groups)
+
+    def _scoring(self, task: Task, divisor: float) -> tuple[tuple[str, ...], Tensor, Score]:
+        """The names of the task's sums, where they gather, and the function that adds a micro-batch's."""
+        names = ("loss", *demands_of(task).figures)
+        totals = torch.zeros(len(names), device=self.stage.mesh.device)
+
+        def score(predictions: Predictions, batch: Batch) -> Tensor:
+            scored = task.loss(predictions, batch)
+            loss, figures = scored if isinstance(scored, Scored) else (scored, ())
+            totals.add_(torch.stack([loss.detach(), *figures]) / divisor)
+            return loss / divisor
+
+        return names, totals, score
 
     def _forward(self, batches: Sequence[Batch], score: Score) -> None:
         self.stage.eval()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from conf.demands import demands_of
 from conf.errors import RunError
 from data.feed import Feed, Step
 from models.saved_runs import Position
@@ -47,14 +48,20 @@ class Trainer:
                 callback.on_end()
 
     def _step(self, step: Step, number: int, callbacks: Sequence[Callback]) -> None:
-        losses, grad_norm = self.engine.compute_gradients(self.task, step, number)
-        loss = losses.pop("loss")
+        results = [self._update(step, number, callbacks) for _ in range(demands_of(self.task).updates)]
+        result = Result.mean(results)
+        for callback in callbacks:
+            callback.on_update(step, result)
+
+    def _update(self, step: Step, number: int, callbacks: Sequence[Callback]) -> Result:
+        figures, grad_norm = self.engine.compute_gradients(self.task, step, number)
+        loss = figures.pop("loss")
         if not math.isfinite(loss + grad_norm):
             raise RunError(
                 f"Step {number} has loss {loss} and gradient norm {grad_norm}, so training stops before the update. "
                 "Lower optimizer.lr, or check the model's weights."
             )
-        result = Result(number, loss, grad_norm, self.schedule(number), losses)
+        result = Result(number, loss, grad_norm, self.schedule(number), {**step.figures, **figures})
         for callback in callbacks:
             callback.on_gradients(step, result)
         if self.max_grad_norm is not None and grad_norm > self.max_grad_norm:
@@ -62,5 +69,4 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = result.lr
         self.engine.update(self.optimizer)
-        for callback in callbacks:
-            callback.on_update(step, result)
+        return result

@@ -26,6 +26,7 @@ class Progress:
 
     def show(self, row: Mapping[str, float]) -> None:
         brief = f"loss {row['loss']:.4f}  {row['tokens_per_s']:,.0f} tokens/s  MFU {row['mfu']:.0%}"
+        brief += "".join(f"  {name} {row[name]:.3f}" for name in ("reward", "accuracy") if name in row)
         self.bar.update(self.task, completed=row["step"], description=brief)
         if row["step"] % self.log_steps == 0 or row["step"] in (1, self.steps) or "validation_loss" in row:
             line = f"step {row['step']}/{self.steps}  {brief}  grad norm {row['grad_norm']:.3g}  lr {row['lr']:.3g}"

@@ -20,7 +20,7 @@ from training.loop import Trainer
 from training.state import collect_state
 
 # A checkpoint holds these as they stood at its step, so that a resumed run has each row once.
-RECORDS = ("metrics.jsonl", "cut_rows.jsonl")
+RECORDS = ("metrics.jsonl", "cut_rows.jsonl", "completions.jsonl")
 
 log = logging.getLogger("upslope")
 
@@ -57,7 +57,7 @@ class Saver(Callback):
         self.wait()
         # No rank may start to write while the first still clears up after the last save.
         self.trainer.engine.stage.mesh.exchange("idle")
-        state = collect_state(self.trainer.engine.stage, self.trainer.optimizer)
+        state = collect_state(self.trainer.engine.stage, self.trainer.optimizer, self.trainer.task)
         shards = {name: Shard.of(tensor, copy=True) for name, tensor in state.items()}
         records = {
             name: (self.run / name).read_bytes() for name in RECORDS if self.leads and (self.run / name).exists()

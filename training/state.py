@@ -11,15 +11,16 @@ from models.building import stored_tensors
 from models.stage import Stage
 from parallel.sharded_files import ShardFiles
 from training.offload import on_host
+from training.policy import PolicyTask
 
 
 def weight_key(name: str) -> str:
     return f"model.{name}"
 
 
-def collect_state(stage: Stage, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    state = dict(_fp8_state(stage))
-    for name, parameter in stage.own_weights().items():
+def collect_state(stage: Stage, optimizer: torch.optim.Optimizer, task: object) -> dict[str, Tensor]:
+    state = dict(_fp8_state(stage)) | (task.state() if isinstance(task, PolicyTask) else {})
+    for name, parameter in stage.changing_weights().items():
         state[weight_key(name)] = parameter
         for key, value in optimizer.state.get(parameter, {}).items():
             if not isinstance(value, Tensor) or value.shape not in (parameter.shape, ()):
@@ -31,8 +32,9 @@ def collect_state(stage: Stage, optimizer: torch.optim.Optimizer) -> dict[str, T
     return state
 
 
-def load_weights(model: torch.nn.Module, files: ShardFiles) -> None:
-    files.read_into({weight_key(name): parameter for name, parameter in stored_tensors(model).items()})
+def load_weights(model: torch.nn.Module, files: ShardFiles, adapter_only: bool) -> None:
+    weights = stored_tensors(model).items()
+    files.read_into({weight_key(name): weight for name, weight in weights if weight.requires_grad or not adapter_only})
 
 
 def load_optimizer(stage: Stage, optimizer: torch.optim.Optimizer, files: ShardFiles) -> None:

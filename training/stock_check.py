@@ -7,21 +7,27 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from conf.errors import RunError
+from data.batch import Batch
 from data.feed import Step
 from data.images import decode_picture
+from data.samples import Sample
 from models.building import stored_tensors
 from models.families import balancing_weight
 from models.matching import stock_shape
+from models.saved_runs import AdapterShape
+from ops import nf4
+from ops.predictions import FromLogits, Head
 from parallel.shards import gather
 from training.callbacks import Callback, Result
 from training.loop import Trainer
+from training.tasks import Scored
 
 TOLERANCE = 1e-4
+_LEAST_LOSS = 0.1  # GRPO's is a sum of advantages, which cancel
 
 log = logging.getLogger("upslope")
 
@@ -34,22 +40,23 @@ class StockCheck(Callback):
         self.trainer, self.stage, self.stock, self.pretrained = trainer, trainer.engine.stage, stock, pretrained
 
     def on_gradients(self, step: Step, result: Result) -> None:
-        parameters = self.stage.own_parameters()
-        weights = self._collect(self.stage.own_weights())
+        mesh, parameters = self.stage.mesh, self.stage.own_parameters()
+        weights = self._collect(self.stage.changing_weights())
         gradients = self._collect({name: p.grad for name, p in parameters.items() if p.grad is not None})
         log_probs = sum(float(part.sum()) for part in self.trainer.engine.log_probs(step.batches))
-        layout = self.stage.mesh.layout
-        forward_only = -sum(self.stage.mesh.exchange(log_probs)) / layout.tp / layout.cp / step.labels
+        forward_only = -sum(mesh.from_each_copy(log_probs)) / step.labels
+        batches = [batch for share in mesh.from_each_copy(step.batches) for batch in share]
         if self.stock is None:
             return
-        if result.number == 1 and self.pretrained:
+        if self.pretrained and result.number == 1 and not self.stage.has_adapter:
             self._require_equal(weights, self.stock, "after loading")
+        self.pretrained = False  # a step may have several updates
         self.stock.load_state_dict(weights, strict=False)
-        loss, cross_entropy = self._stock_backward(step)
+        loss, cross_entropy = self._stock_backward(step, batches)
         expected = {name: p.grad for name, p in self.stock.named_parameters() if p.grad is not None}
         norm = sum(float(gradient.double().square().sum()) for gradient in expected.values()) ** 0.5
         errors = {
-            "the loss": abs(result.loss - loss) / loss,
+            "the loss": abs(result.loss - loss) / max(abs(loss), _LEAST_LOSS),
             "the forward-only loss": abs(forward_only - cross_entropy) / cross_entropy,
             "the gradient norm": abs(result.grad_norm - norm) / (norm or 1),
         } | _gradient_errors(gradients, expected)
@@ -64,11 +71,20 @@ class StockCheck(Callback):
         )
 
     def check_export(self, folder: Path) -> None:
-        weights = self._collect(self.stage.own_weights())
-        if self.stock is not None:
-            self._require_equal(
-                weights, type(self.stock).from_pretrained(folder, config=self.stock.config), "in the export"
-            )
+        weights = self._collect(self.stage.changing_weights())
+        if self.stock is None:
+            return
+        exported = type(self.stock).from_pretrained(folder, config=self.stock.config)
+        if not self.stage.has_adapter:
+            self._require_equal(weights, exported, "in the export")
+            return
+        self.stock.load_state_dict(weights, strict=False)
+        for name, weight in exported.named_parameters():
+            layer, _, key = name.rpartition(".")
+            module = self.stock.get_submodule(layer)
+            added = module.scale * module.lora_B @ module.lora_A if key == "weight" and hasattr(module, "lora_A") else 0
+            if not torch.allclose(weight, getattr(module, key) + added, atol=1e-6):
+                raise RunError(f"The rehearsal failed: in the export, {name} is not the base's plus the adapter's.")
 
     def _require_equal(self, weights: dict[str, Tensor], model: Any, when: str) -> None:
         for name, parameter in stored_tensors(model).items():
@@ -83,27 +99,31 @@ class StockCheck(Callback):
         dist.gather_object(whole if mesh.leads_stage else {}, parts)
         return {name: tensor for part in parts or () for name, tensor in part.items()}
 
-    def _stock_backward(self, step: Step) -> tuple[float, float]:
-        """The loss, and the cross-entropy in it."""
+    def _stock_backward(self, step: Step, batches: list[Batch]) -> tuple[float, float]:
+        """The task's loss on the stock model's logits, and their cross-entropy."""
         self.stock.zero_grad()
-        total = total_cross_entropy = 0.0
-        for sample in (sample for size in step.sizes for sample in self.trainer.feed.loader.samples(size.row)):
-            ids, labels = torch.from_numpy(sample.ids)[None], torch.from_numpy(sample.labelled).nonzero()[:, 0]
-            images = [decode_picture(picture) for _, picture in sample.pictures]
-            inputs = self.stage.vision.stock_inputs(images, ids) if self.stage.vision and images else {}
-            picks = "logits_to_keep" in inspect.signature(self.stock.forward).parameters
-            output = self.stock(
-                input_ids=ids, use_cache=False, **inputs, **{"logits_to_keep": labels - 1} if picks else {}
-            )
-            cross_entropy = (
-                F.cross_entropy(output.logits[0, slice(None) if picks else labels - 1], ids[0, labels], reduction="sum")
-                / step.labels
-            )
-            loss = cross_entropy + self._stock_balancing(output) * ids.numel() / step.tokens
+        task, total, cross_entropy = self.trainer.task, 0.0, 0.0
+        if sum(len(sample.ids) for batch in batches for sample in batch.samples) != step.tokens:
+            raise RunError("The rehearsal failed: the micro-batches do not hold the step's rows.")
+        for batch in (batch for batch in batches if batch.samples):
+            logits, balancing = zip(*map(self._stock_forward, batch.samples), strict=True)
+            targets = torch.cat([torch.from_numpy(sample.ids[sample.labelled]) for sample in batch.samples])
+            predictions = FromLogits(torch.cat(logits), targets, Head(logits[0], 0, logits[0].shape[1], None))
+            scored = task.loss(predictions, batch)
+            loss = (scored.loss if isinstance(scored, Scored) else scored) / task.divisor(step)
+            loss = loss + sum(balancing) / step.tokens
             if loss.requires_grad:
                 loss.backward()
-            total, total_cross_entropy = total + loss.item(), total_cross_entropy + cross_entropy.item()
-        return total, total_cross_entropy
+            total, cross_entropy = total + loss.item(), cross_entropy + predictions.cross_entropy().item()
+        return total, cross_entropy / step.labels
+
+    def _stock_forward(self, sample: Sample) -> tuple[Tensor, Any]:
+        ids, places = torch.from_numpy(sample.ids)[None], torch.from_numpy(sample.labelled).nonzero()[:, 0] - 1
+        images = [decode_picture(picture) for _, picture in sample.pictures]
+        inputs = self.stage.vision.stock_inputs(images, ids) if self.stage.vision and images else {}
+        picks = "logits_to_keep" in inspect.signature(self.stock.forward).parameters
+        output = self.stock(input_ids=ids, use_cache=False, **inputs, **{"logits_to_keep": places} if picks else {})
+        return output.logits[0, slice(None) if picks else places], self._stock_balancing(output) * ids.numel()
 
     def _stock_balancing(self, output: Any) -> Any:
         config = self.stock.config.get_text_config()
@@ -112,6 +132,18 @@ class StockCheck(Callback):
         top_k = config.num_experts_per_tok
         losses = [load_balancing_loss_func((logits,), logits.shape[-1], top_k) for logits in output.router_logits]
         return weight * sum(losses) / len(losses)
+
+
+def add_plain_adapter(stock: Any, shape: AdapterShape) -> None:
+    """LoRA from its definition, on whole weights."""
+    stock.requires_grad_(False)
+    for name in shape.quantised:
+        stock.get_parameter(name).copy_(nf4.rounded(stock.get_parameter(name)))
+    for layer in map(stock.get_submodule, shape.modules):
+        layer.lora_A = torch.nn.Parameter(torch.zeros(shape.r, layer.in_features))
+        layer.lora_B = torch.nn.Parameter(torch.zeros(layer.out_features, shape.r))
+        layer.scale = shape.alpha / shape.r
+        layer.register_forward_hook(lambda own, args, out: out + own.scale * args[0] @ own.lora_A.T @ own.lora_B.T)
 
 
 def _gradient_errors(gradients: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:

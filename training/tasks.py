@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -15,8 +15,13 @@ from data.samples import Sample, SampleEncoder
 from ops.predictions import Predictions
 
 
+class Scored(NamedTuple):
+    loss: Tensor
+    figures: tuple[Tensor, ...]  # sums, which are divided as the loss is
+
+
 class Task(Protocol):
-    """It may also have `reads`, a `data.conversation.Kind`. Without one, it reads chats."""
+    """It may also have `demands`, and `reads`, a `data.conversation.Kind`. Without that, it reads chats."""
 
     def samples(self, conversation: Conversation, encoder: SampleEncoder) -> list[Sample]:
         """A row's sequences. Packing keeps them together, in this order."""
@@ -27,7 +32,7 @@ class Task(Protocol):
     def divisor(self, step: Step) -> float:
         """What the sum of a whole step's losses is divided by."""
 
-    def loss(self, predictions: Predictions, batch: Batch) -> Tensor:
+    def loss(self, predictions: Predictions, batch: Batch) -> Tensor | Scored:
         """One micro-batch's summed loss. A filler has no labels, and its loss must be zero."""
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from training.callbacks import Callback, Result
 from training.cut_rows import CutRows
 from training.loop import Trainer
 from training.metrics import Metrics
+from training.policy import PolicyTask
 
 
 @dataclass
@@ -35,15 +37,24 @@ class Validation(Callback):
             self.metrics.amend(self._score(number))
 
     def _score(self, number: int) -> dict[str, float]:
-        trainer, started, total, divisor = self.trainer, time.perf_counter(), 0.0, 0.0
+        task, started, divisor, rows = self.trainer.task, time.perf_counter(), 0.0, 0
+        sums: dict[str, float] = defaultdict(float)
+        of_rows: dict[str, float] = defaultdict(float)
         for feed in self.feeds:
-            for batch in itertools.islice(feed.steps(Cursor()), self.keys.validation_batches):
+            steps = task.steps(feed, Cursor()) if isinstance(task, PolicyTask) else feed.steps(Cursor())
+            for batch in itertools.islice(steps, self.keys.validation_batches):
                 if self.cut_rows and number <= self.keys.validate_steps:  # later passes hold the same rows
                     self.cut_rows.record(batch, feed)
                 if batch.batches:
-                    total += trainer.engine.summed_loss(trainer.task, batch)
-                    divisor += trainer.task.divisor(batch)
+                    for name, value in self.trainer.engine.summed_figures(task, batch).items():
+                        sums[name] += value
+                    for name, value in batch.figures.items():
+                        of_rows[name] += value * len(batch.sizes)
+                    divisor, rows = divisor + task.divisor(batch), rows + len(batch.sizes)
         if not divisor:
             raise UserError("No validation row has a label within data.max_length. Raise that, or give more rows.")
         self.scored_step = number
-        return {"validation_loss": total / divisor, "validation_s": time.perf_counter() - started}
+        means = {name: total / divisor for name, total in sums.items()} | {
+            name: of_rows[name] / rows for name in of_rows
+        }
+        return {f"validation_{name}": value for name, value in (means | {"s": time.perf_counter() - started}).items()}

@@ -103,7 +103,7 @@ def _answer_columns(row: Row, column: str) -> list[str]:
 
 def _pair_error() -> RowError:
     return RowError(
-        "it is a preference pair, which this task does not train on. "
+        "it is a preference pair, which this task does not train on. Set task=dpo. "
         "To fine-tune on the chosen answers, set data.columns.output=chosen."
     )
 

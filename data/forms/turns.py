@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from conf.schema import Column
+from conf.values import Column
 from data.conversation import Message, RowError
 from data.forms.fields import Row, as_data, fields, refuse_other_media, structure, text
 from data.records import BINARY

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from transformers import CLIPImageProcessorPil
 from conf.errors import UserError
 from data.conversation import Picture
 from models.vision.adapter import Places, VisionAdapter, put_features
+from parallel.tensor import showing
 
 
 class LlavaVision(VisionAdapter):
@@ -47,13 +49,19 @@ class LlavaVision(VisionAdapter):
         return self.pixels(images)
 
     def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Places) -> dict[str, Any]:
-        tower, config, states = model.model.vision_tower, model.config, []
-        # transformers records hidden states by the tower's class, which FSDP2 has replaced.
-        with ExitStack() as hooks:
-            for module in (tower.pre_layrnorm, *tower.encoder.layers):
-                hooks.enter_context(module.register_forward_hook(lambda _, __, output: states.append(output)))
-            tower(pixels["pixel_values"].to(text.device, non_blocking=True))
-        layers = config.vision_feature_layer
-        chosen = torch.cat([states[layer] for layer in (layers if isinstance(layers, list) else [layers])], -1)
+        tower, layers = model.model.vision_tower, model.config.vision_feature_layer
+        # FSDP2 gathers a module's weights for the backward pass when a gradient reaches what that module returned.
+        with showing(tower, forward=partial(_inner_states, tower, layers if isinstance(layers, list) else [layers])):
+            chosen = tower(pixels["pixel_values"].to(text.device, non_blocking=True))
         features = model.model.multi_modal_projector(chosen[:, -self.count :])
         return {"inputs_embeds": put_features(text, places, features.flatten(0, 1))}
+
+
+def _inner_states(tower: Any, layers: list[int], pixels: Tensor) -> Tensor:
+    """transformers would record them by the tower's class, which FSDP2 has replaced."""
+    states: list[Tensor] = []
+    with ExitStack() as hooks:
+        for module in (tower.pre_layrnorm, *tower.encoder.layers):
+            hooks.enter_context(module.register_forward_hook(lambda _, __, output: states.append(output)))
+        type(tower).forward(tower, pixels)
+    return torch.cat([states[layer] for layer in layers], -1)

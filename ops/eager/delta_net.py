@@ -16,7 +16,8 @@ def _undecorated(function: Any) -> Any:
 
 
 _convolve = _undecorated(modeling_qwen3_5.causal_conv1d_fn)
-_delta_rule = _undecorated(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+chunked_rule = _undecorated(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+stepwise_rule = _undecorated(modeling_qwen3_5.torch_recurrent_gated_delta_rule)
 
 
 def convolve(hidden: Tensor, weight: Tensor, activation: str, lengths: list[int]) -> Tensor:
@@ -28,4 +29,4 @@ def convolve(hidden: Tensor, weight: Tensor, activation: str, lengths: list[int]
 def delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, lengths: list[int]) -> Tensor:
     """All are [rows, tokens, heads, ...]. `decay` is a logarithm, and queries and keys get a unit length."""
     samples = zip(*(tensor.split(lengths, 1) for tensor in (query, key, value, decay, beta)), strict=True)
-    return torch.cat([_delta_rule(*sample, use_qk_l2norm_in_kernel=True)[0] for sample in samples], 1)
+    return torch.cat([chunked_rule(*sample, use_qk_l2norm_in_kernel=True)[0] for sample in samples], 1)

@@ -1,5 +1,7 @@
 """Attention for each packed sample by itself, so that no mask spans the pack."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,9 +13,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tenso
     if query.device.type != "cpu" and query.dtype == torch.float32:
         # CUDA's only fused fp32 kernel has no grouped queries, and the fallback is quadratic in memory.
         key, value = (tensor.repeat_interleave(query.shape[2] // key.shape[2], 2) for tensor in (key, value))
-    outputs = []
-    samples = (tensor.transpose(1, 2).split(pattern.lengths, 2) for tensor in (query, key, value))
-    for queries, keys, values in zip(*samples, strict=True):
+    # Neighbours of one length, such as a tower's tiles, go as one batch.
+    outputs, runs = [], [(length, len(list(run))) for length, run in itertools.groupby(pattern.lengths)]
+    parts = (tensor.split([length * count for length, count in runs], 1) for tensor in (query, key, value))
+    for (length, _), *heads in zip(runs, *parts, strict=True):
+        queries, keys, values = (part.reshape(-1, length, *part.shape[2:]).transpose(1, 2) for part in heads)
         band = _band(queries.shape[2], pattern.window, query.device)
         output = F.scaled_dot_product_attention(
             queries,
@@ -25,7 +29,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tenso
             scale=pattern.scale,
             enable_gqa=query.shape[2] != key.shape[2],
         )
-        outputs.append(output.transpose(1, 2))
+        outputs.append(output.transpose(1, 2).reshape(len(query), -1, *query.shape[2:]))
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 
 

@@ -1,0 +1,114 @@
+"""The types of single config values, and how each is read."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+)
+from pydantic_core import PydanticCustomError
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Location = Annotated[Path, Field(strict=False), AfterValidator(lambda path: _located(path))]
+EnvironmentValue = Annotated[
+    str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)
+]
+RESUME_KEYWORDS = ("auto", "never")
+
+DataFormat = Literal[
+    "auto", "text", "alpaca", "sharegpt", "llava", "sharegpt4v", "openai", "moss", "prompt",
+    "GeneralPretrainHandler", "GeneralInstructionHandler", "MOSSInstructionHandler",
+    "AlpacaStyleInstructionHandler", "SharegptStyleInstructionHandler",
+]  # fmt: skip
+Column = Literal[
+    "text", "instruction", "input", "output", "system", "history", "messages", "conversations", "chat", "tools",
+    "image", "images", "prompt", "answer", "chosen", "rejected", "chosen_messages", "rejected_messages",
+    "role", "content",
+]  # fmt: skip
+TemplateName = Literal["qwen", "qwen3", "llama3", "glm4", "llama2", "vicuna_v1", "baichuan2", "plain"]
+_DATASET_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|gz|parquet|arrow|feather|[ct]sv|txt|bin|idx)$", re.IGNORECASE)
+
+
+def _located(path: Path) -> Path:
+    """A path that was written on Windows has backslashes."""
+    return (path if path.exists() else Path(str(path).replace("\\", "/"))).expanduser().absolute()
+
+
+def _path_or_hub_id(value: object) -> Path | str:
+    if not isinstance(value, str | Path):
+        raise PydanticCustomError("path", "it must be a path, or a list of paths")
+    path = Path(value)
+    is_id = _DATASET_ID.fullmatch(str(value)) and not _FILE_ENDING.search(path.name) and not path.parent.is_dir()
+    return str(value) if is_id else _located(path)
+
+
+def _paths(value: object) -> object:
+    return [_path_or_hub_id(item) for item in value] if isinstance(value, list) and value else _path_or_hub_id(value)
+
+
+def known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, UnicodeError):
+        raise PydanticCustomError("encoding", "Python knows no such encoding. Try gbk, big5 or cp1252") from None
+    return codecs.lookup(name).name
+
+
+def name_or_file(value: str) -> str:
+    return value if value in get_args(TemplateName) else str(_located(Path(value)))
+
+
+def pattern(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
+
+
+def has_placeholder(value: str) -> str:
+    if "{name}" not in value and "{path}" not in value:
+        raise PydanticCustomError("path", "it must hold {name} or {path}")
+    return value
+
+
+DataPaths = Annotated[Any, PlainValidator(_paths)]  # a Path, a hub id, or a list of those
+
+
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def switch_to_recompute(value: object) -> object:
+    return ("full" if value else "none") if isinstance(value, bool) else value
+
+
+def absolute_unless_keyword(value: str) -> str:
+    return value if value in RESUME_KEYWORDS else str(Path(value).expanduser().resolve())
+
+
+def quoted(value: object) -> object:
+    if isinstance(value, int):
+        raise PydanticCustomError("quotes", "in a YAML file it needs quotes, because YAML reads 1:00:00 as 3600")
+    return value
+
+
+def _one_line(value: str) -> str:
+    if not value.isprintable():
+        raise PydanticCustomError("line", "it must be one line, since it goes into the job script")
+    return value
+
+
+SbatchText = Annotated[EnvironmentValue, AfterValidator(_one_line)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)

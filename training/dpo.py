@@ -1,0 +1,139 @@
+"""Direct preference optimisation."""
+
+import hashlib
+import itertools
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from conf.demands import Demands
+from conf.errors import UserError
+from conf.task_keys import DpoKeys
+from data.batch import Batch
+from data.conversation import Conversation
+from data.feed import Feed, Step
+from data.order import Cursor
+from data.samples import Sample, SampleEncoder
+from ops.predictions import Predictions
+from parallel.sharded_files import ShardFiles
+from training.policy import Means, PolicyTask
+from training.tasks import Scored
+
+_CACHE = ("reference_pairs", "reference_log_probs")
+
+log = logging.getLogger("upslope")
+
+
+class Dpo(PolicyTask):
+    reads = "pair"
+
+    def __init__(self, **keys: Any) -> None:
+        self.keys = DpoKeys(**keys)
+        if self.keys.label_smoothing and self.keys.loss_type != "sigmoid":
+            raise UserError("task.label_smoothing has no effect without task.loss_type=sigmoid. Remove one of them.")
+        self.demands = Demands(
+            figures=("chosen_reward", "rejected_reward", "margin", "accuracy"),
+            dropout=False,
+            sequences_together=2,
+            sequences_a_row=2,
+            keeps_reference=not self.keys.cache_reference,
+        )
+        self.cached: dict[int, list[float]] = {}
+
+    def samples(self, conversation: Conversation, encoder: SampleEncoder) -> list[Sample]:
+        """A pair is dropped whole if either answer is lost."""
+        assert conversation.rejected is not None
+        sides = [encoder.encode(side) for side in (conversation, conversation.rejected)]
+        is_whole = all(side.labelled.any() for side in sides)
+        return [replace(side, labelled=side.labelled & is_whole) for side in sides]
+
+    def start(self, means: Means, saved: ShardFiles | None) -> None:
+        super().start(means, saved)
+        if self.keys.cache_reference and saved:
+            tensors = {
+                name: torch.empty(saved.tensors[name].size, dtype=saved.tensors[name].properties.dtype)
+                for name in _CACHE
+            }
+            saved.read_into(tensors)
+            self.cached = dict(zip(*(tensor.tolist() for tensor in tensors.values()), strict=True))
+        elif self.keys.cache_reference:
+            log.info("Scoring the run's pairs with the starting weights")
+            for feed in means.feeds:
+                steps = (step for step in feed.steps(Cursor()) if step.batches)
+                for step in itertools.islice(
+                    steps, means.steps if feed is means.feeds[0] else means.validation_batches
+                ):
+                    self._cache(step)
+
+    def state(self) -> dict[str, Tensor]:
+        cache = (torch.tensor(list(self.cached)), torch.tensor(list(self.cached.values())))
+        return dict(zip(_CACHE, cache, strict=True)) if self.keys.cache_reference else super().state()
+
+    def steps(self, feed: Feed, start: Cursor) -> Iterator[Step]:
+        for step in feed.steps(start):
+            yield step._replace(batches=self._with_reference(step)) if step.batches else step
+
+    def divisor(self, step: Step) -> float:
+        return len(step.sizes)
+
+    def loss(self, predictions: Predictions, batch: Batch) -> Scored:
+        keys, log_probs = self.keys, batch.sum_by_sample(predictions.log_probs())
+        ratios = (log_probs - batch.notes["reference"]).view(-1, 2)
+        chosen, rejected = (ratios / batch.notes["lengths"] if keys.loss_type == "ipo" else ratios).unbind(1)
+        lead = keys.beta * (chosen - rejected)
+        if keys.loss_type == "sigmoid":
+            losses = -(1 - keys.label_smoothing) * F.logsigmoid(lead) - keys.label_smoothing * F.logsigmoid(-lead)
+        else:
+            losses = F.relu(1 - lead) if keys.loss_type == "hinge" else ((lead - 0.5) / keys.beta).square()
+        better, worse = (keys.beta * ratios.detach()).unbind(1)
+        figures = (better.sum(), worse.sum(), (better - worse).sum(), (better > worse).float().sum())
+        return Scored(losses.sum() - batch.notes["sft_weight"] * log_probs[::2].sum(), figures)
+
+    def _with_reference(self, step: Step) -> list[Batch]:
+        # The SFT term is a mean over the whole step's chosen tokens, and the loss is divided by its pairs.
+        chosen = sum(self.stage.mesh.from_each_copy(sum(sum(batch.label_counts[::2]) for batch in step.batches)))
+        weight = torch.tensor(self.keys.sft_weight * len(step.sizes) / chosen)
+        if self.keys.cache_reference:
+            sums = [torch.tensor([self._look_up(name) for name in _names(batch)]).flatten() for batch in step.batches]
+        else:
+            with self.as_reference():
+                sums = self._score(step)
+        lengths = (torch.tensor(batch.label_counts[: len(batch.samples)]).view(-1, 2) for batch in step.batches)
+        return [
+            batch.noting(reference=reference, lengths=counts, sft_weight=weight)
+            for batch, reference, counts in zip(step.batches, sums, lengths, strict=True)
+        ]
+
+    def _score(self, step: Step) -> list[Tensor]:
+        """Each sample's log-probability. Stages before the last need none."""
+        scores = self.engine.log_probs(step.batches) or [batch.targets for batch in step.batches]
+        return [batch.sum_by_sample(log_probs) for batch, log_probs in zip(step.batches, scores, strict=True)]
+
+    def _cache(self, step: Step) -> None:
+        mesh, names = self.stage.mesh, [name for batch in step.batches for name in _names(batch)]
+        if not all(mesh.exchange(all(name in self.cached for name in names))):
+            sums = torch.cat(self._score(step)).view(-1, 2).tolist()
+            for share in mesh.from_each_copy(dict(zip(names, sums, strict=True))):
+                self.cached.update(share)
+
+    def _look_up(self, name: int) -> list[float]:
+        if name not in self.cached:
+            raise UserError(
+                "The run has reached a pair that was not part of it when task.cache_reference scored them. "
+                "Undo the change to its steps or its validation, or start a new run."
+            )
+        return self.cached[name]
+
+
+def _names(batch: Batch) -> Iterator[int]:
+    """By their tokens. Images may move, so a pair that has some is known by its row too."""
+    for row, *sides in zip(batch.rows, batch.samples[::2], batch.samples[1::2], strict=True):
+        place = row.source, row.key if isinstance(row.key, int) else row.key.row
+        pictures = [(place, picture.name) for _, picture in sides[0].pictures]
+        parts = [repr(pictures).encode(), *(array.tobytes() for side in sides for array in (side.ids, side.labelled))]
+        yield int.from_bytes(hashlib.blake2b(b"".join(parts), digest_size=8).digest(), signed=True)
