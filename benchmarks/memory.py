@@ -70,6 +70,7 @@ RUNS = [
     ("qwen3_30b_a3b", 512, "parallel=ep2"),
     ("deepseek_v3", 512, f"parallel=pp2 parallel.dp=2 train.recompute=full {BF16}"),
     ("qwen3_vl_8b", 512, "parallel.dp=2"),
+    ("qwen3_8b", 512, "peft=qlora parallel.dp=2"),
 ]
 
 

@@ -47,6 +47,8 @@ def test_weights_and_buffers_are_from_pretraineds_and_export_unchanged(model_fol
     job = plan(source, "parallel=tp2pp2" if has_vision(name) else "hardware.devices=2")
     loaded = {name: tensor for rank in on_ranks(load_and_export, job) for name, tensor in rank.items()}
     stock = load_stock(source)
+    if name.startswith("baichuan"):  # its plain reference has no buffer
+        loaded = {key: tensor for key, tensor in loaded.items() if "inv_freq" not in key}
     assert_same(loaded, dict(stock.named_parameters()) | dict(stock.named_buffers()))
 
     exported = job.settings.output_dir / "hf"
@@ -54,7 +56,10 @@ def test_weights_and_buffers_are_from_pretraineds_and_export_unchanged(model_fol
     assert_same(stored(exported), stored(source))
     assert_same(load_stock(exported).state_dict(), stock.state_dict())
     config = json.loads((source / "config.json").read_text())
-    added = {"architectures": [type(stock).__name__], "dtype": "float32"}
+    added = {
+        "architectures": [type(stock).__name__.replace("PlainBaichuan", "BaichuanForCausalLM")],
+        "dtype": "float32",
+    }
     assert json.loads((exported / "config.json").read_text()) == config | added
     assert stock_processor(exported).chat_template == stock_processor(source).chat_template
     assert {file.name for file in source.iterdir()} - {file.name for file in exported.iterdir()} == {

@@ -34,7 +34,7 @@ def test_the_scales_follow_the_recipe(options, peaks_used, gradient_range):
         for share in (1, 0.5):  # two micro-batches
             layer(torch.full((3, 32), peak * share)).backward(torch.full((3, 16), peak * share / 64))
         scaling.end_step(number, [])
-        assert layer.state_dict()["fp8_scales"].tolist() == [448 / used, 448 * 4 / used, gradient_range * 64 / used]
+        assert layer.fp8_scales.tolist() == [448 / used, 448 * 4 / used, gradient_range * 64 / used]
 
 
 def test_a_forward_only_pass_leaves_the_scales_alone():
@@ -71,7 +71,7 @@ def test_the_products_are_those_of_rounded_tensors(form, gradient_type):
 def _train(plan, mesh):
     trainer = build_trainer(plan, mesh)
     run_stages(plan, trainer)
-    return {name: t.clone() for name, t in trainer.engine.stage.model.state_dict().items() if "fp8_" in name}
+    return {name: t.clone() for name, t in trainer.engine.stage.model.named_buffers() if "fp8_" in name}
 
 
 def test_all_ranks_have_the_whole_tensors_scales(tmp_path):

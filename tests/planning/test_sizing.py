@@ -53,7 +53,15 @@ def test_presets_plan_offline(plan, preset):
 
 @pytest.mark.parametrize("recipe", [name for name in options_of("experiment") if "sharegpt4v" not in name])
 def test_each_recipe_fits_its_hardware(plan, recipe):
-    assert plan(f"experiment={recipe}").sizing.fits
+    assert plan(f"experiment={recipe} data.path=null data.subset=null").sizing.fits
+
+
+def test_rollouts_count_the_gathered_weights_and_the_cache(plan):
+    small, large = (
+        plan(f"experiment=llama2_70b_grpo task.rollout_batch_size={rows}").sizing.stages[0] for rows in (512, 1024)
+    )
+    assert large.generating - small.generating == 512 * 2048 * 20 * 2 * 128 * 2  # 20 layers of one key head, in bf16
+    assert large.peak.unsharded == pytest.approx(2 * 69e9 / 32, rel=0.02)
 
 
 def test_the_headline_command_fits_and_shows_each_stage(plan):

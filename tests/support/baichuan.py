@@ -65,7 +65,7 @@ class PlainBaichuan(nn.Module):
     def save_pretrained(self, folder):
         save_file(self.state_dict(), folder / "model.safetensors", {"format": "pt"})
 
-    def forward(self, input_ids, labels, num_items_in_batch, **_):
+    def forward(self, input_ids, labels=None, num_items_in_batch=1, **_):
         hidden, heads = self.model.embed_tokens(input_ids[0]), self.config.num_attention_heads
         distance = torch.arange(len(hidden))[:, None] - torch.arange(len(hidden))
         for layer in self.model.layers:
@@ -83,4 +83,6 @@ class PlainBaichuan(nn.Module):
             hidden = hidden + layer.mlp.down_proj(F.silu(layer.mlp.gate_proj(normed)) * layer.mlp.up_proj(normed))
         head = self.lm_head.weight / self.lm_head.weight.norm(dim=1, keepdim=True)
         logits = self.model.norm(hidden) @ head.T
+        if labels is None:
+            return SimpleNamespace(logits=logits[None])
         return SimpleNamespace(loss=F.cross_entropy(logits[:-1], labels[0, 1:], reduction="sum") / num_items_in_batch)

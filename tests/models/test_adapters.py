@@ -1,0 +1,157 @@
+"""LoRA and QLoRA against stock PEFT."""
+
+import shutil
+import sys
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from conf.errors import UserError
+from data.order import Cursor
+from ops import nf4
+from parallel.sharded_files import ShardFiles
+from stages.export import export_checkpoint
+from stages.train import build_trainer
+from tests.models.test_weights import assert_same, stored
+from tests.support.jobs import compose_settings, on_ranks
+from tests.support.reference import assert_tensors_match, stock_samples
+from tests.support.tiny_models import load_stock
+from tests.support.tuning import record_updates
+
+peft = pytest.importorskip("peft")
+SP = "parallel.sequence_parallel=true"
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def base_of(job):
+    stock = load_stock(job.source.folder)
+    for name in job.adapter.shape.quantised:
+        stock.get_parameter(name).data = nf4.rounded(stock.get_parameter(name).detach())
+    return stock
+
+
+def as_peft(name):
+    return f"base_model.model.{name}.default.weight"
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("qwen3_vl", "peft=lora"),
+        ("llama_tied", "peft=lora hardware.devices=2"),
+        ("qwen3_vl_tied", "peft=lora parallel=tp2pp2"),
+        ("glm4", f"peft=qlora parallel=tp2 parallel.cp=2 {SP} train.recompute=full"),
+        ("qwen3_5_moe_text", "peft=qlora parallel=tp2 hardware.devices=4"),
+        slow("qwen3", "peft=qlora parallel=tp2pp2 hardware.devices=8"),
+        slow("deepseek_v3", "peft=qlora parallel=ep2 hardware.devices=4"),
+        slow("llava", "peft=lora parallel=tp2 parallel.shard_tower=true"),
+        slow("qwen2_5_vl", "peft=lora parallel=cp2"),
+        slow("gemma2", "peft=qlora hardware.devices=3"),
+    ],
+)
+def test_gradients_and_exports_equal_pefts(parity_plan, model, options):
+    job = parity_plan(model, f"{options} peft.r=3 peft.alpha=5 train.max_steps=2")
+    _, update = record_updates(job)
+    samples = stock_samples(job.source.folder, job.settings.data.path)[6:12]
+    labels = sum(int((sample["labels"] != -100).sum()) for sample in samples)
+    stock = peft.PeftModel.from_pretrained(base_of(job), job.settings.output_dir / "adapter", is_trainable=True)
+    merged = load_stock(job.settings.output_dir / "hf")
+    torch.testing.assert_close(merged(**samples[0]).logits, stock(**samples[0]).logits, rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(merged(**samples[0]).logits, base_of(job)(**samples[0]).logits, atol=1e-2)
+    assert stock.get_nb_trainable_parameters() == (job.trainable_parameters, job.parameters)
+
+    stock.load_state_dict({as_peft(name): weight for name, weight in update["weights"].items()}, strict=False)
+    loss = sum(stock(**sample, num_items_in_batch=labels).loss for sample in samples)
+    loss.backward()
+    assert update["result"].loss == pytest.approx(loss.item(), rel=1e-5)
+    expected = {name: weight.grad for name, weight in stock.named_parameters() if weight.grad is not None}
+    assert_tensors_match({as_peft(name): tensor for name, tensor in update["gradients"].items()}, expected)
+
+
+@pytest.mark.parametrize(
+    ("targets", "theirs"),
+    [
+        ("all-linear", "all-linear"),
+        ("[q_proj,layers.1.mlp.up_proj]", ["q_proj", "layers.1.mlp.up_proj"]),
+        ("[linear_qkv,linear_fc1]", ["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"]),
+        ("[linear_proj,linear_fc2]", ["o_proj", "down_proj"]),
+    ],
+)
+def test_targets(parity_plan, targets, theirs):
+    job = parity_plan("qwen3_vl", f"peft=lora peft.target_modules={targets}")
+    stock = peft.get_peft_model(load_stock(job.source.folder), peft.LoraConfig(target_modules=theirs))
+    assert sorted(job.adapter.shape.modules) == sorted(stock.base_model.targeted_module_names)
+
+
+@pytest.fixture
+def theirs(model_folder, tmp_path):
+    def write(**options):
+        config = peft.LoraConfig(r=4, target_modules=["gate_up_proj", "o_proj"], init_lora_weights=False, **options)
+        stock = peft.get_peft_model(load_stock(model_folder("glm4")), config)
+        stock.save_pretrained(tmp_path / "theirs")
+        return stock
+
+    return write
+
+
+def test_training_starts_from_pefts_adapter(parity_plan, theirs, tmp_path):
+    stock = theirs(use_rslora=True)
+    record_updates(parity_plan("glm4", f"peft=lora peft.path={tmp_path}/theirs parallel=tp2 optimizer.lr=0"))
+    assert_same(stored(tmp_path / "adapter"), stored(tmp_path / "theirs"))
+    torch.testing.assert_close(load_stock(tmp_path / "hf").state_dict(), stock.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("theirs_has", "options", "message"),
+    [
+        ({"use_dora": True}, "", "it uses use_dora"),
+        ({"modules_to_save": ["lm_head"]}, "", "no place for base_model.model.lm_head"),
+        ({}, "peft.r=8", "peft.r has no effect"),
+        ({}, "peft.path=nowhere", "holds no whole PEFT adapter"),
+        ({}, "peft.path=null peft.target_modules=[qproj]", "Did you mean q_proj"),
+        ({}, "peft.path=null peft.target_modules=[lm_head]", "The head"),
+    ],
+)
+def test_mistakes(parity_plan, theirs, tmp_path, theirs_has, options, message):
+    theirs(**theirs_has)
+    with pytest.raises(UserError, match=message):
+        parity_plan("glm4", f"peft=lora peft.path={tmp_path}/theirs {options}")
+
+
+@pytest.mark.parametrize("options", ["peft=qlora", "peft=lora model.pretrained=false"])
+def test_a_checkpoint_holds_the_adapter_alone_and_gives_the_same_export(parity_plan, tmp_path, options):
+    record_updates(parity_plan("qwen3", f"{options} checkpoint=default parallel=tp2 train.precision=bf16"))
+    assert all(".lora_" in name for name in ShardFiles(tmp_path / "checkpoints/step_4").tensors)
+    own = shutil.move(tmp_path / "hf", tmp_path / "own")
+    export_checkpoint(compose_settings(f"output_dir={tmp_path}", "stages=[export]"))
+    assert_same(stored(tmp_path / "hf"), stored(own))
+    assert_same(stored(tmp_path / "adapter"), stored(own / "adapter"))
+    with pytest.raises(UserError, match="another peft"):
+        parity_plan("qwen3", f"{options} checkpoint=default peft.alpha=1 train.precision=bf16")
+
+
+def _watch_a_step(plan, mesh):
+    """The bytes of each collective, and the shapes of what is frozen and kept for the backward pass."""
+    trainer, reduced, kept, all_reduce = build_trainer(plan, mesh), [], [], dist.all_reduce
+    step = next(trainer.feed.steps(Cursor()))
+    dist.all_reduce = lambda tensor, *args, **options: (
+        reduced.append(tensor.shape) or all_reduce(tensor, *args, **options)
+    )
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.requires_grad or t.shape) or t, lambda t: t):
+        trainer.engine.compute_gradients(trainer.task, step, 1)
+    return Counter(shape for shape in reduced if len(shape) == 3), set(kept), "bitsandbytes" in sys.modules
+
+
+def test_an_adapter_adds_no_collective_and_qlora_keeps_no_whole_weight(parity_plan):
+    full, lora, qlora = (
+        on_ranks(_watch_a_step, parity_plan("qwen3", f"parallel=tp2 peft={kind}"))[0]
+        for kind in ("none", "lora", "qlora")
+    )
+    assert lora[0] == qlora[0] and lora[0] <= full[0] and lora[0].total() > 16
+    assert (32, 23) in lora[1] - qlora[1]  # an MLP's weight
+    assert not qlora[2]

@@ -1,0 +1,46 @@
+import pytest
+
+from data.conversation import RowError
+from training.rewards import Attempt, Reward
+
+
+def score(entry, text, answer="", tokens=1):
+    return Reward.of(entry)(Attempt(text, tokens, True, [], {"answer": answer}))
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "is_right"),
+    [
+        ("So she earns $1,250.00.", "She earns 5 * 250 = <<5*250=1250>>1250\n#### 1,250", True),
+        ("First 72, and then 3 more.", "#### 72", False),
+        ("#### 72\nThat took 3 steps.", "72", True),
+        (r"\boxed{\dfrac{1}{2}}, as 3 shows", "0.5", True),
+        (r"\boxed{\sqrt{2} + 1}", r"It is $\boxed{\sqrt{2}+1}$.", True),
+        (r"\boxed{2\sqrt{2}}", "2", False),
+        ("It is 10-3", "-3", False),
+        ("It is -3", "3", False),
+        ("答案是42。", "42", True),
+        ("<think>It is 4.</think>I do not know.", "4", False),
+        ("1/0", "1", False),
+        ("", "", False),
+    ],
+)
+def test_math(text, answer, is_right):
+    assert score({"name": "math"}, text, answer) == is_right
+
+
+def test_the_others():
+    assert [score({"name": "exact"}, text, "red") for text in (" red\n", "Red", "red.")] == [1, 0, 0]
+    texts = ("<think>a</think> b", "a</think>b", "<think>a</think>", "b", "<think><think>a</think>b")
+    assert [score({"name": "format"}, text) for text in texts] == [1, 1, 0, 0, 0]
+    assert [score({"name": "length", "target": 10}, "", tokens=count) for count in (3, 15, 40)] == [1, 0.5, 0]
+
+
+def gives(attempt, value):
+    return value
+
+
+@pytest.mark.parametrize("value", [None, float("nan"), "1"])
+def test_a_reward_must_be_a_number(value):
+    with pytest.raises(RowError, match="finite number"):
+        score({"_target_": "tests.training.test_rewards.gives", "value": value}, "")
