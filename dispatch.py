@@ -25,16 +25,15 @@ from launchers.signals import listening
 from launchers.slurm import Job, Request, SlurmLauncher
 from ops.npu.diagnosis import allow_torch_npu
 from planning.checks import check_component, check_settings, with_ranks
-from planning.hardware import place
+from planning.hardware import Placement, place
 from planning.resume import find_start, holds_a_run
-from stages.comparison import RUNS, compare_runs
-from stages.folder import InUse, claimed, read_status, scratch_folder, write_status
+from stages.folder import InUse, claimed, read_status, scratch_folder
+from stages.reports import note_command
+from stages.status import LIVE, is_this_job, record, record_failure, run_recorded
 
 _SLOW_IMPORTS = ("torch.distributed.pipelining", "transformers.modeling_utils", "transformers.processing_utils")
 _HANDOVER_SECONDS = 60  # for the submitter, or the job's last attempt, to let go of the folder
 _LAST_WORDS_SECONDS = 2
-_LIVE = ("queued", "running")
-_started: set[Path] = set()  # the folders in which this process has begun to train
 
 
 def run(settings: Settings, submitted: bool = False) -> Job | None:
@@ -77,31 +76,8 @@ def follow(job: Job, output_dir: Path) -> None:
     raise error
 
 
-def record(output_dir: Path, state: str, error: RunError | None = None, job: str | None = None) -> None:
-    """On a full disk this must not hide the error that it was to record."""
-    details: dict[str, Any] = {"error": str(error), "exit_code": error.exit_code} if error else {}
-    if job := job or ("SUBMITIT_EXECUTOR" in os.environ and os.environ.get("SLURM_JOB_ID")) or None:
-        details["job"] = job
-    with suppress(OSError):
-        write_status(output_dir, state=state, **details)
-        if (output_dir.parent / RUNS).exists():
-            compare_runs(output_dir.parent)
-
-
-def record_failure(output_dir: Path, error: RunError) -> None:
-    """A command that is refused says nothing about a run that was in the folder before it."""
-    status = read_status(output_dir)
-    is_ours = output_dir in _started or _is_this_job(status.get("job"))
-    if not isinstance(error, InUse) and (is_ours or status.get("state") not in (*_LIVE, "stopped", "finished")):
-        record(output_dir, "failed", error)
-
-
-def _is_this_job(job: str | None) -> bool:
-    return job is not None and job == os.environ.get("SLURM_JOB_ID") and "SUBMITIT_EXECUTOR" in os.environ
-
-
 def _run_as_rank(settings: Settings, seat: Seat, submitted: bool) -> None:
-    if settings.dry_run or settings.rehearse or "train" not in settings.stages:
+    if settings.dry_run or settings.rehearse or not settings.needs_ranks:
         if seat.index == 0:
             _lead_ranks(settings, seat, LocalLauncher())
         return
@@ -159,7 +135,7 @@ def _requeueing(settings: Settings, leads: bool) -> Iterator[None]:
 
 def _lead(settings: Settings, launcher: Any) -> Job | None:
     is_trial, submits = settings.dry_run or settings.rehearse, isinstance(launcher, SlurmLauncher)
-    if "train" not in settings.stages:
+    if not settings.needs_ranks:
         if submits:
             raise UserError(
                 f"stages=[{settings.stages[0]}] needs no device, and runs where it is typed. Remove cluster=slurm."
@@ -171,7 +147,7 @@ def _lead(settings: Settings, launcher: Any) -> Job | None:
         launcher.check(settings.output_dir, not is_trial)
     placement = place(settings, elsewhere=submits)
     # A trial leaves the files of a run that is already in the folder as they are.
-    writes = not (is_trial and (holds_a_run(settings) or read_status(settings.output_dir).get("state") in _LIVE))
+    writes = not (is_trial and (holds_a_run(settings) or read_status(settings.output_dir).get("state") in LIVE))
     with added_environment(placement.environment), nullcontext() if is_trial else _owning(settings):
         device = "cpu" if is_trial or submits else placement.device
         allow_torch_npu(device == "npu")
@@ -180,27 +156,37 @@ def _lead(settings: Settings, launcher: Any) -> Job | None:
             libraries = ("torch_npu" if device == "npu" else "ops.npu.absent", *_SLOW_IMPORTS)
             ranks.prepare(device, {} if settings.rehearse else placement.environment, libraries)
 
-        # These import torch, which a mistake in the config should not have to wait for.
-        from stages.plan import frozen_settings, plan_job
-        from stages.rehearse import rehearse
-        from stages.train import train
-
         if "prepare" in settings.stages and not is_trial:
             _prepare(settings)
         with scratch_folder(settings.output_dir, is_claimed=not is_trial) as scratch:
-            plan = plan_job(settings, placement, scratch, writes)
-            folder = settings.output_dir / "slurm" / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
-            request = Request("upslope", placement.device, plan.placement.layout, folder)
-            if settings.rehearse:
-                rehearse(plan, scratch, ranks.launch)
-            elif submits and settings.dry_run:
-                print(launcher.script(request))
-            elif submits:
-                return _submit(launcher, request, frozen_settings(plan))
-            elif not settings.dry_run:
-                _train(settings.output_dir, partial(ranks.launch, train, plan, placement.layout.world_size))
+            job = _plan_and_launch(settings, placement, scratch, writes, ranks)
         if is_trial and writes:
             record(settings.output_dir, "rehearsed" if settings.rehearse else "planned")
+    return job
+
+
+def _plan_and_launch(
+    settings: Settings, placement: Placement, scratch: Path, writes: bool, launcher: Any
+) -> Job | None:
+    # These import torch, which a mistake in the config should not have to wait for.
+    from stages.plan import frozen_settings, plan_job
+    from stages.rehearse import rehearse
+    from stages.train import inspect_alone, train
+
+    plan, inspection = plan_job(settings, placement, scratch, writes)
+    layout = plan.placement.layout if plan else placement.layout
+    folder = settings.output_dir / "slurm" / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
+    request = Request("upslope", placement.device, layout, folder)
+    if settings.rehearse and plan:
+        rehearse(plan, scratch, launcher.launch)
+    elif isinstance(launcher, SlurmLauncher) and settings.dry_run:
+        print(launcher.script(request))
+    elif not settings.dry_run:
+        note_command(settings)
+        if isinstance(launcher, SlurmLauncher):
+            return _submit(launcher, request, frozen_settings(settings, placement, plan))
+        work = (train, (plan, inspection)) if plan else (inspect_alone, inspection)
+        run_recorded(settings.output_dir, partial(launcher.launch, *work, layout.world_size))
     return None
 
 
@@ -226,32 +212,25 @@ def _owning(settings: Settings) -> Iterator[None]:
     job = read_status(settings.output_dir).get("job")
     if (
         job
-        and not _is_this_job(job)
+        and not is_this_job(job)
         and (state := slurm_commands.job_state(job))
         and not slurm_commands.has_ended(state)
     ):
         raise InUse(f"{settings.output_dir} is in use by job {job} ({state}). Cancel it, or choose another output_dir.")
     with claimed(settings, _HANDOVER_SECONDS if "SUBMITIT_EXECUTOR" in os.environ else 0):
-        find_start(settings, warn=lambda _: None)  # the plan repeats this, and shows the warnings
+        if "train" in settings.stages:
+            find_start(settings, warn=lambda _: None)  # the plan repeats this, and shows the warnings
         yield
 
 
-def _train(output_dir: Path, launch: Any) -> None:
-    _started.add(output_dir)
-    record(output_dir, "running")
-    try:
-        launch()
-    except RunError as error:
-        record(output_dir, "stopped" if isinstance(error, Stopped) else "failed", error)
-        raise
-    except KeyboardInterrupt:
-        record(output_dir, "stopped")
-        raise
-    record(output_dir, "finished")
-
-
 def _submit(launcher: SlurmLauncher, request: Request, settings: Settings) -> Job | None:
-    components = (settings.model, settings.task, settings.optimizer, settings.scheduler)
+    components: tuple[Any, ...] = (
+        settings.model,
+        settings.task,
+        settings.optimizer,
+        settings.scheduler,
+        *settings.observe.callbacks,
+    )
     freeze_code(request.folder / "code", [component.target for component in components] + _named_functions(settings))
     write_settings(settings, request.folder / "config.yaml")
     job = launcher.submit(request, run_submitted, request.folder / "config.yaml")

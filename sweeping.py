@@ -13,6 +13,7 @@ from conf.errors import RunError, Stopped
 from conf.settings import read_settings
 from launchers.slurm import Job
 from stages.comparison import print_comparison
+from stages.status import record_failure
 from stages.sweep import StartSweep
 
 _to_follow: list[tuple[Job, Path]] = []
@@ -29,7 +30,7 @@ def run_in_sweep(config: DictConfig, overrides: Sequence[str], output_dir: Path)
     except Stopped as stop:
         stop.exit()  # the signal was for the whole sweep
     except RunError as error:
-        dispatch.record_failure(output_dir, error)
+        record_failure(output_dir, error)
         if "SUBMITIT_EXECUTOR" in os.environ:
             dispatch.end_task(error)  # Hydra's launcher would let Slurm call the job a success
         _note_failure(error, output_dir)

@@ -19,7 +19,7 @@ from conf.task_keys import TASK_KEYS
 from conf.windows import accept_windows_files
 
 _TEXT_KEY = re.compile(
-    r"(path|dir|root|revision|resume|gres|partition|account|time_limit|template|subset|split)$|hardware\.env\.|data\.(columns|filter)\."
+    r"(path|dir|root|revision|resume|gres|partition|account|time_limit|(?<!chat_)template|subset|split|images|project)$|hardware\.env\.|data\.(columns|filter)\."
 )
 _FREE_KEY = re.compile(r"(model\.config|hardware\.env|cluster\.options|data\.columns|data\.filter)\.")
 _OPTION_WITH_KEYS = {
@@ -29,7 +29,7 @@ _OPTION_WITH_KEYS = {
     "checkpoint": "checkpoint=default",
 }
 _PATH_GROUPS = ("model", "data")
-_LIST_KEYS = ("data.path", "data.validation_path")
+_LIST_KEYS = ("data.path", "data.validation_path", "generate.images")
 _HYDRA_SYNTAX = re.compile(r"""null$|['"]|choice\(""")
 _INTERPOLATION = re.compile(r"\$\{[\w.:%-]+\}")
 
@@ -110,6 +110,10 @@ def _prepare_override(override: str, sweep: bool) -> str:
             # Hydra writes a sweep's overrides to disk, so a secret must not be among them.
             os.environ.setdefault(variable, value)
             return f"{key}=${{oc.env:{variable}}}"
+    if name == "generate.prompts":
+        value = value.replace("${", "\\${")  # a prompt is text, and no interpolation
+        is_list = re.fullmatch(r"""\[.*\]|(['"]).*\1""", value, re.DOTALL) and _parses(f"{key}={value}")
+        return f"{key}={value if is_list else _quoted(value)}"
     is_list = name in _LIST_KEYS and re.fullmatch(r"\[.*\]", value) and not Path(value).exists()
     if is_list and not sweep and not re.search(r"""['"]""", value):
         return f"{key}=[{','.join(_quoted(item.strip()) for item in value[1:-1].split(','))}]"

@@ -103,10 +103,45 @@ train:
   log_steps: 1
   validate_steps: 500  # and after the last step, where there is validation data
   validation_batches: null  # global batches of each source; null: all
+  timeout_seconds: 1800  # a rank that waits this long in one place ends the run, with every rank's stack in the log
+
+evaluate:
+  tasks: ${if_demo:[needle],[]}  # mmlu, gsm8k, bbh, ceval, cmmlu, humaneval, hellaswag, boolq, agieval, needle, or lm-eval's
+  shots: null  # null: each task's own
+  limit: null  # samples of each task
+  chat_template: false
+  data_dir: null  # holds each benchmark's files in a folder of its name; null: the hub
+  run_code: false  # true: HumanEval may run what the model writes, with your rights
+  base: false  # true: score model.path too
+  batch_size: 16  # answers that one copy of the model writes at once
+  needle:
+    lengths: ${if_demo:[384,768],[1024,2048,4096]}  # in tokens
+    depths: [0, 0.25, 0.5, 0.75, 1]
+    needles: [1, 3]
+    languages: ${if_demo:[en],[en,zh]}
+    trials: ${if_demo:1,2}
+
+generate:
+  prompts: []  # one text, or a list of them
+  images: []  # shown with each of those
+  path: null  # a file of prompts: one a line in a .txt, or rows in any form that GRPO reads
+  max_new_tokens: ${if_demo:16,256}
+  temperature: 0.0  # 0: greedy
+  top_p: 1.0
+  samples: 1  # of each prompt
+  chat_template: true  # false: continue the bare text
+  batch_size: 16
+
+observe:
+  tensorboard: true
+  wandb_project: null  # set it to log to Weights & Biases too
+  callbacks: []  # each with a _target_, and that class's arguments
+  profile_steps: null  # the first and the last, as in [5,7]
+  profile_ranks: [0]
 
 seed: 42
 output_dir: outputs/${slurm_job_or:${now:%Y-%m-%d}/${now:%H-%M-%S}}
-stages: [train, export]  # of prepare, train, export
+stages: [train, export]  # of prepare, train, export, evaluate, generate
 dry_run: false
 rehearse: false
 

@@ -23,6 +23,15 @@ class UserError(RunError):
     exit_code = 2
 
 
+class Hung(RunError):
+    exit_code = 124
+
+    def __init__(self, rank: int) -> None:
+        super().__init__(
+            f"Rank {rank} waited in one place for longer than train.timeout_seconds. train.log has every rank's stack."
+        )
+
+
 class Stopped(RunError):
     """A signal asked the run to stop, and it did so between two steps."""
 

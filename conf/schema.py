@@ -7,6 +7,7 @@ from hydra.utils import instantiate
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
+from conf.stage_keys import Evaluate, Generate
 from conf.task_keys import TASK_KEYS
 from conf.values import (
     RESUME_KEYWORDS,
@@ -27,12 +28,13 @@ from conf.values import (
     has_placeholder,
     known_encoding,
     name_or_file,
-    pattern,
     quoted,
+    spelt,
     switch_to_recompute,
 )
 
 DeviceType = Literal["cpu", "cuda", "npu"]
+StageName = Literal["prepare", "train", "export", "evaluate", "generate"]
 Part = Literal["vision", "projector", "language"]
 Precision = Literal["fp32", "bf16"]
 Recompute = Literal["none", "vision", "selective", "full"]
@@ -151,7 +153,7 @@ class Reading(Section):
     split_text_by: Literal["line", "paragraph", "file"]
     format: DataFormat
     columns: dict[Column, str | None]
-    filter: dict[str, Annotated[str, BeforeValidator(pattern)]]
+    filter: dict[str, Annotated[str, BeforeValidator(spelt)]]
     split_turns: bool
     image_root: Location | None
     image_path: Annotated[str, AfterValidator(has_placeholder)] | None
@@ -220,6 +222,7 @@ class Train(Section):
     log_steps: Count
     validate_steps: Count
     validation_batches: Count | None
+    timeout_seconds: Count
 
 
 class _NeedsValues(Component):
@@ -273,6 +276,14 @@ class Cluster(Component):
     wait: bool = False
 
 
+class Observe(Section):
+    tensorboard: bool
+    wandb_project: str | None
+    callbacks: list[Component]
+    profile_steps: Annotated[list[Count], Field(min_length=2, max_length=2)] | None
+    profile_ranks: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
+
+
 class Settings(Section):
     model: Model
     hardware: Hardware
@@ -287,12 +298,31 @@ class Settings(Section):
     train: Train
     optimizer: Optimizer
     scheduler: Scheduler
+    evaluate: Evaluate
+    generate: Generate
+    observe: Observe
     seed: Annotated[int, Field(ge=0, lt=2**32)]
     output_dir: Location
-    stages: Annotated[list[Literal["prepare", "train", "export"]], BeforeValidator(as_list)]
+    stages: Annotated[list[StageName], BeforeValidator(as_list)]
     dry_run: bool
     rehearse: bool
-    _typed_keys: frozenset[str] = frozenset()
+    _overrides: tuple[str, ...] = ()
+
+    @property
+    def overrides(self) -> tuple[str, ...]:
+        return self._overrides
+
+    @property
+    def typed_keys(self) -> list[str]:
+        return [override.partition("=")[0].lstrip("+") for override in self._overrides]
+
+    @property
+    def inspects(self) -> bool:
+        return "evaluate" in self.stages or "generate" in self.stages
+
+    @property
+    def needs_ranks(self) -> bool:
+        return self.inspects or "train" in self.stages
 
     @property
     def exports(self) -> bool:
@@ -306,7 +336,7 @@ class Settings(Section):
 
     def was_typed(self, key: str) -> bool:
         """Whether the command line names a key, even with the value that it would have had anyway."""
-        return key in self._typed_keys
+        return key in self.typed_keys
 
     def changed(self, **sections: Any) -> "Settings":
         """A copy with some values replaced, as in `changed(train={"max_steps": 3}, seed=1)`."""

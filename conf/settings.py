@@ -36,7 +36,8 @@ def _slurm_job_or(timestamp: str) -> str:
 
 
 def _if_demo(then: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
-    return otherwise if _root_.data.path or _root_.data.mixture or _root_.model.path else then
+    is_own = _root_.data.path or _root_.data.get("mixture") or _root_.model.path or "train" not in _root_.stages
+    return otherwise if is_own else then
 
 
 def _tuning_lr(*rates: float, _root_: DictConfig) -> float:
@@ -63,7 +64,7 @@ def read_settings(config: DictConfig, overrides: Iterable[str]) -> Settings:
         raise UserError(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}") from None
     except ValidationError as error:
         raise UserError("\n".join(_explain(problem) for problem in error.errors())) from None
-    settings._typed_keys = frozenset(override.partition("=")[0].lstrip("+") for override in overrides)
+    settings._overrides = tuple(overrides)
     return settings
 
 
@@ -71,6 +72,8 @@ def _completed(config: DictConfig) -> Any:
     """The config.yaml of a run by an earlier release lacks the keys that came later."""
     defaults, completed = _read_defaults(), config.copy()
     with open_dict(completed):
+        for name in ("evaluate", "generate", "observe"):
+            completed.setdefault(name, defaults[name])
         for name in ("model", "hardware", "parallel", "data", "train"):
             if isinstance(section := completed.get(name), DictConfig):
                 section.update({key: value for key, value in defaults[name].items() if key not in section.keys()})  # noqa: SIM118 (`in` resolves)
@@ -84,6 +87,11 @@ def _read_defaults() -> dict[str, Any]:
 
 def changed_from_default(name: str, section: Section, keys: Iterable[str]) -> list[str]:
     return [key for key in keys if getattr(section, key) != _read_defaults()[name][key]]
+
+
+def default_reading(**changes: Any) -> Reading:
+    """For a file that is not the training data."""
+    return Reading(**{key: _read_defaults()["data"][key] for key in Reading.model_fields} | changes)
 
 
 def changed_keys(keys: Reading, without: Iterable[str]) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def name_or_file(value: str) -> str:
     return value if value in get_args(TemplateName) else str(_located(Path(value)))
 
 
-def pattern(value: object) -> object:
+def spelt(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
 
 

@@ -41,9 +41,9 @@ def example(number: int) -> tuple[Image.Image, str]:
     return image, f"A {colour} {shape}."
 
 
-def demo_rows(kind: Kind, vision: bool) -> Iterator[dict[str, Any]]:
+def demo_rows(kind: Kind, vision: bool, numbers: range = range(ROWS)) -> Iterator[dict[str, Any]]:
     """A text model is told in words what the picture holds."""
-    for number in range(ROWS):
+    for number in numbers:
         if kind == "text":
             yield {"text": _story(random.Random(number))}
             continue

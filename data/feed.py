@@ -6,6 +6,7 @@ in the same way, and each loads only the rows that it was dealt.
 
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -48,6 +49,9 @@ class Feed:
     rows_at_once: int  # are measured together: about a step's worth
 
     def steps(self, start: Cursor) -> Iterator[Step]:
+        return _timed(self._steps(start))
+
+    def _steps(self, start: Cursor) -> Iterator[Step]:
         # Only this thread exchanges, and workers run a fixed distance ahead, so all ranks keep one order.
         with Workers(self, self.workers) as workers:
             steps = self.schedule.steps(start, lambda source, rows: self._measured(source, rows, workers))
@@ -60,7 +64,7 @@ class Feed:
     def rows(self, start: Cursor) -> Iterator[Step]:
         """The steps without their batches, for a task that makes its own samples of the rows."""
         with Workers(self, self.workers) as workers:
-            for step in self.schedule.steps(start, lambda source, rows: self._measured(source, rows, workers)):
+            for step in _timed(self.schedule.steps(start, lambda source, rows: self._measured(source, rows, workers))):
                 self.loader.stop_at_bad_rows(step.dropped)
                 yield step
 
@@ -110,3 +114,10 @@ class Feed:
             decoded += self.loader.pixels(size.row, loaded) if with_tower else []
         pixels = self.images.pixels(decoded) if self.images and with_tower else None
         return collate(samples, self.images, self.packer.packing, pixels)._replace(rows=[size.row for size in pack])
+
+
+def _timed(steps: Iterator[Step]) -> Iterator[Step]:
+    asked = time.perf_counter()
+    for step in steps:
+        yield step._replace(waited=time.perf_counter() - asked)
+        asked = time.perf_counter()

@@ -32,6 +32,7 @@ class Step(NamedTuple):
     dropped: list[RowSize]  # the rows that are bad, or have no label within the length limit
     batches: list["Batch"]  # this rank's; none where every row was dropped
     figures: Mapping[str, float] = {}  # for the metrics, from the task
+    waited: float = 0  # seconds, for the feed
 
     @property
     def tokens(self) -> int:

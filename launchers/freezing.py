@@ -6,7 +6,19 @@ from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-_OWN = ("dispatch", "stages", "launchers", "planning", "training", "models", "parallel", "data", "ops", "conf")
+_OWN = (
+    "dispatch",
+    "stages",
+    "launchers",
+    "evaluation",
+    "planning",
+    "training",
+    "models",
+    "parallel",
+    "data",
+    "ops",
+    "conf",
+)
 _SUFFIXES = (".py", ".yaml", ".jinja", ".so")
 
 

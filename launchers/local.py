@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from conf.environment import added_environment
-from conf.errors import RunError
+from conf.errors import Hung, RunError
 from conf.layout import Rank
 from conf.schema import DeviceType
 from launchers.failures import as_run_error
@@ -114,7 +114,7 @@ def _watch(ranks: list[tuple[Any, Connection]], stop_requested: StopRequest) -> 
             if process.exitcode is not None:
                 del running[index]
                 if process.exitcode:
-                    failures.append(_Failure(0, RunError(_describe_death(index, process.exitcode))))
+                    failures.append(_Failure(0, _explain_death(index, process.exitcode)))
         if stop_requested() and 0 in running and _handles_stop_requests(running[0][0].pid):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(running[0][0].pid, signal.SIGUSR2)  # it tells the others
@@ -124,10 +124,12 @@ def _watch(ranks: list[tuple[Any, Connection]], stop_requested: StopRequest) -> 
         raise min(failures, key=lambda failure: failure.time).error
 
 
-def _describe_death(index: int, exit_code: int) -> str:
+def _explain_death(index: int, exit_code: int) -> RunError:
+    if exit_code == Hung.exit_code:
+        return Hung(index)
     cause = f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with code {exit_code}"
     advice = " The system sends that signal when it runs out of memory." if exit_code == -signal.SIGKILL else ""
-    return f"Rank {index} {cause}, so all ranks were stopped.{advice}"
+    return RunError(f"Rank {index} {cause}, so all ranks were stopped.{advice}")
 
 
 def _kill(process: Any) -> None:

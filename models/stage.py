@@ -96,12 +96,20 @@ class Stage(nn.Module):
         return {name: weight for name, weight in self.own_weights().items() if isinstance(weight, nn.Parameter)}
 
     def load_step(
-        self, batches: Sequence[Batch], score: Score, before_micro_batch: Callable[..., None], tokens: int | None
+        self,
+        batches: Sequence[Batch],
+        score: Score,
+        before_micro_batch: Callable[..., None] = lambda *_: None,
+        tokens: int | None = None,
     ) -> None:
         """`tokens` are the whole step's, on all ranks, and divide the load-balancing loss. None leaves that out."""
         self.step_tokens, self.balances = tokens, {} if tokens else self.balances
         self.batches, self.score, self.before_micro_batch = batches, score, before_micro_batch
         self.buffer_tokens = -(-max(batch.input_ids.numel() for batch in batches) // self.mesh.layout.sequence_shards)
+
+    def new_buffer(self, device: torch.device) -> Tensor:
+        """For what one stage sends to the next."""
+        return torch.empty(self.buffer_tokens, self.width, dtype=self.dtype, device=device)
 
     def forward(self, received: Tensor | None = None, *, index: Tensor | int, chunk: int = 0) -> Tensor:
         """Run one micro-batch. The last stage returns its score, and the others what the next stage receives."""

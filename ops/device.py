@@ -3,6 +3,7 @@
 import os
 import resource
 import time
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ _DETERMINISTIC_ENVIRONMENT = {
 }
 
 
-def start_device(device_type: DeviceType, rank: Rank, deterministic: bool) -> torch.device:
+def start_device(device_type: DeviceType, rank: Rank, deterministic: bool, patience: timedelta) -> torch.device:
     """Claim this rank's device and join the other ranks."""
     if deterministic:
         for name, value in _DETERMINISTIC_ENVIRONMENT[device_type].items():
@@ -29,6 +30,7 @@ def start_device(device_type: DeviceType, rank: Rank, deterministic: bool) -> to
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // rank.local_size))
     if device_type == "npu":
+        os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(int(patience.total_seconds())))
         configure_npu()
     device = torch.device("cpu")
     if device_type != "cpu":
@@ -36,8 +38,17 @@ def start_device(device_type: DeviceType, rank: Rank, deterministic: bool) -> to
         device = torch.device(device_type, rank.local_index)
         torch.get_device_module(device).set_device(device)
     meeting: dict[str, Any] = {"init_method" if isinstance(rank.rendezvous, str) else "store": rank.rendezvous}
-    dist.init_process_group(_BACKENDS[device_type], rank=rank.index, world_size=rank.world_size, **meeting)
+    dist.init_process_group(
+        _BACKENDS[device_type], rank=rank.index, world_size=rank.world_size, timeout=patience, **meeting
+    )
     return device
+
+
+def set_patience(patience: timedelta) -> None:
+    """A device mesh gives its groups their backend's default, whatever the world's is."""
+    for group, (backend, _) in dist.distributed_c10d._world.pg_map.items():
+        if backend != _BACKENDS["npu"]:
+            _set_timeout(patience, group)
 
 
 def configure_npu() -> None:
@@ -65,3 +76,7 @@ def measure_tflops(device: torch.device, dtype: torch.dtype) -> float:
         (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds) / 1e12
+
+
+# torch 2.13 makes this public.
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout

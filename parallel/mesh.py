@@ -1,5 +1,6 @@
 """The device mesh, and this rank's place in it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -60,6 +61,14 @@ class Mesh:
         """The `value` of that rank in each copy of the model, on all ranks."""
         layout = self.layout
         return self.exchange(value if self.speaks else None)[-layout.data_ranks * layout.tp :: layout.cp * layout.tp]
+
+    def own_share(self, items: Sequence[Any]) -> list[Any]:
+        return list(items[self.dp_rank :: self.layout.dp])
+
+    def join_shares(self, own: Sequence[Any]) -> list[Any]:
+        """The results for all copies' shares, in the items' order."""
+        shares = self.from_each_copy(own)
+        return [shares[number % len(shares)][number // len(shares)] for number in range(sum(map(len, shares)))]
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, in rank order, by way of the CPU."""

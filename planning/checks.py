@@ -2,17 +2,20 @@
 
 import inspect
 import re
+from importlib.util import find_spec
+from typing import get_args
 
 from hydra.utils import get_object
 
 from conf.errors import UserError, unknown_key
-from conf.schema import Component, Settings
+from conf.schema import Component, Settings, StageName
 from conf.settings import changed_from_default, is_secret
 from conf.task_keys import TASK_KEYS, GrpoKeys
 from models.families import Family
 from models.source import find_source
 from ops.registry import check_choices
 from planning.data_checks import check_data
+from planning.inspection_checks import check_inspection
 from planning.layout import make_layout
 from planning.shape import Shape, check_model_split
 
@@ -23,8 +26,10 @@ _SUPPLIED_ARGUMENTS = {"cluster": 0, "task": 0, "optimizer": 1, "scheduler": 3}
 def check_settings(settings: Settings) -> None:
     check_choices(settings.ops_implementation)
     _check_stages(settings)
-    if settings.stages == ["export"]:
+    check_inspection(settings)
+    if settings.stages[0] not in ("prepare", "train"):
         return
+    _check_observers(settings)
     _check_combinations(settings)
     source, parallel = find_source(settings.model, offline=True), settings.parallel
     check_data(settings, has_tower=source.family.tower is not None)
@@ -48,8 +53,10 @@ def with_ranks(settings: Settings, nodes: int, each: int) -> Settings:
 
 def check_component(settings: Settings, group: str) -> None:
     """Import a group's `_target_` and hold its keys against its signature. This may import torch."""
-    component: Component = getattr(settings, group)
-    supplied = _SUPPLIED_ARGUMENTS[group]
+    check_target(group, getattr(settings, group), _SUPPLIED_ARGUMENTS[group])
+
+
+def check_target(group: str, component: Component, supplied: int = 0) -> None:
     signature = inspect.signature(import_target(f"{group}._target_", component.target))
     try:
         signature.bind(*[None] * supplied, **component.arguments)
@@ -74,11 +81,22 @@ def import_target(key: str, target: str) -> type:
 def _check_stages(settings: Settings) -> None:
     if settings.dry_run and settings.rehearse:
         raise UserError("dry_run=true runs nothing, and rehearse=true runs a few steps. Choose one.")
-    if not settings.stages or ",".join(settings.stages) not in "prepare,train,export":
-        raise UserError("stages must follow one another as in [prepare,train,export], with none left out between.")
+    if not settings.stages or ",".join(settings.stages).replace("export,generate", "export") not in ",".join(
+        get_args(StageName)
+    ):
+        raise UserError(
+            f"stages must follow one another as in [{','.join(get_args(StageName))}]. "
+            "Only evaluate may be left out between."
+        )
+    if settings.inspects and "train" in settings.stages and not settings.exports:
+        raise UserError("evaluate and generate read the export. Remove checkpoint.save_hf_weights=false.")
+    if settings.inspects and "train" not in settings.stages and (settings.rehearse or settings.parallel.search):
+        raise UserError(
+            "rehearse=true and parallel=auto are for a job that trains. Remove them, or add train to stages."
+        )
     if settings.stages == ["prepare"] and (settings.dry_run or settings.rehearse):
         raise UserError("stages=[prepare] trains nothing. Remove dry_run and rehearse, or add train to stages.")
-    if settings.stages == ["export"] and (settings.rehearse or settings.checkpoint is None or not settings.exports):
+    if settings.stages[0] == "export" and (settings.rehearse or settings.checkpoint is None or not settings.exports):
         raise UserError("stages=[export] reads a checkpoint. Remove rehearse, checkpoint=none and save_hf_weights.")
     keys = settings.checkpoint
     if keys and keys.start_path is None and not (keys.load_optimizer and keys.load_rng):
@@ -98,6 +116,14 @@ def _check_combinations(settings: Settings) -> None:
         )
     if (settings.scheduler.warmup_ratio or 0) + (settings.scheduler.decay_ratio or 0) > 1:
         raise UserError("scheduler.warmup_ratio and scheduler.decay_ratio add up to more than 1. Lower one of them.")
+
+
+def _check_observers(settings: Settings) -> None:
+    keys = settings.observe
+    if keys.wandb_project and not find_spec("wandb"):
+        raise UserError("observe.wandb_project needs a package that is not installed: pip install wandb")
+    if keys.profile_steps is None and keys.profile_ranks != [0]:
+        raise UserError("observe.profile_ranks has no effect by itself. Add observe.profile_steps=[FIRST,LAST].")
 
 
 def _check_parts(settings: Settings, family: Family) -> None:

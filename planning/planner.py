@@ -23,7 +23,7 @@ from models.undescribed import keeps_samples_apart
 from ops.fp8 import ALIGNMENT
 from ops.traits import Traits
 from planning.adapters import check_adapter_start, plan_adapter
-from planning.checks import check_component, import_target
+from planning.checks import check_component, check_target, import_target
 from planning.data_plan import DataPlan, open_data, try_data
 from planning.hardware import Placement
 from planning.identity import FILES, comparable, identity_of, recipe_of
@@ -40,6 +40,10 @@ def make_plan(settings: Settings, placement: Placement, scratch: Path, data: Dat
     import_target("model._target_", settings.model.target)
     for group in ("optimizer", "scheduler"):
         check_component(settings, group)
+    for callback in settings.observe.callbacks:
+        check_target("observe.callbacks", callback)
+        if not hasattr(import_target("observe.callbacks", callback.target), "on_start"):
+            raise UserError(f"observe.callbacks: {callback.target} must be a subclass of training.callbacks.Callback.")
     is_real, warnings = not (settings.dry_run or settings.rehearse), list[str]()
     reading = Preliminaries.of(settings, scratch)
     demands = demands_of(reading.task)
@@ -52,6 +56,7 @@ def make_plan(settings: Settings, placement: Placement, scratch: Path, data: Dat
     data, tried = try_data(data, settings, reading.task, reading.encoder, seed)
 
     plan = _count(settings, placement, source, data, demands)
+    _check_profile(settings, data.steps, placement.layout.world_size)
     if plan.sizing.is_hopeless and is_real:
         raise UserError(plan.sizing.problem())
     paths = [path for path in (settings.model.path, settings.model.vision_path) if path]
@@ -143,6 +148,14 @@ def _count(settings: Settings, placement: Placement, source: Source, data: DataP
         adapter=adapter,
         warnings=warnings + ([sizing.problem()] if sizing.fits is False else []),
     )
+
+
+def _check_profile(settings: Settings, steps: int | None, ranks: int) -> None:
+    window = settings.observe.profile_steps
+    if window and not window[0] <= window[1] <= (steps or window[1]):
+        raise UserError(f"observe.profile_steps={window} must be a first and a last of the run's {steps} steps.")
+    if max(settings.observe.profile_ranks) >= ranks:
+        raise UserError(f"observe.profile_ranks must be below the job's {ranks} rank(s).")
 
 
 def _packs_undescribed(settings: Settings, source: Source, attention: str, warnings: list[str]) -> bool:

@@ -70,6 +70,7 @@ def plan_rehearsal(real: Plan, scratch: Path) -> Plan:
         },
         ops_implementation=_cpu_operators(real),
         fp8=None,
+        observe={"tensorboard": False, "wandb_project": None, "profile_steps": None, "profile_ranks": [0]},
         peft=settings.peft and _twin_adapter(real),
         task=_twin_task(settings.task),
         cluster={"nodes": 1},
@@ -145,6 +146,7 @@ def not_checked(real: Plan) -> str:
     """What a rehearsal of this job cannot show."""
     gaps = [f"the {real.placement.device} kernels and collectives"] if real.placement.device != "cpu" else []
     gaps += ["bf16 rounding"] if real.placement.precision == "bf16" else []
+    gaps += [f"the {stage} stage" for stage in ("evaluate", "generate") if stage in real.settings.stages]
     gaps += ["FP8"] if real.settings.fp8 else []
     gaps += ["the real tokenizer and chat template"] if real.source.tokenizer_folder is None else []
     gaps += ["the real weights"] if real.settings.model.pretrained else []

@@ -85,14 +85,14 @@ class Sizing:
             for rank, stage in enumerate(self.stages)
         ]
         rollouts = max(stage.generating for stage in self.stages) / GIB
-        return [head, *_table([columns, *rows]), *[f"{rollouts:.2f} GiB while it generates"] * bool(rollouts)]
+        return [head, *align([columns, *rows]), *[f"{rollouts:.2f} GiB while it generates"] * bool(rollouts)]
 
     def describe_ranking(self) -> list[str]:
         rows = [
             [*(f"{seconds:.2f}" for seconds in (sum(one.seconds), *one.seconds)), f"{gib:.1f}"]
             for one, gib in self.ranking
         ]
-        lines = _table([["s a step", "compute", "communication", "bubble", "GiB"], *rows])
+        lines = align([["s a step", "compute", "communication", "bubble", "GiB"], *rows])
         return [
             f"{line}  {name}".rstrip()
             for line, name in zip(lines, ["", *(_name(one) for one, _ in self.ranking)], strict=True)
@@ -129,6 +129,6 @@ def _name(one: Candidate) -> str:
     return f"{one.job.layout.describe()}, recompute {one.job.recompute.mode}"
 
 
-def _table(rows: list[list[str]]) -> list[str]:
+def align(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import statistics
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from stages.folder import read_status, replace_file
+from stages.folder import read_rows, read_status, replace_file
+from stages.reports import REPORT, write_sweep_report
 
 RUNS = ".runs.json"  # each run's swept values
 TABLE = "sweep.csv"
@@ -22,7 +22,7 @@ def compare_runs(folder: Path) -> list[dict[str, Any]]:
     """Write the table of a sweep's folder, and return its rows."""
     rows = []
     for number, values in enumerate(json.loads((folder / RUNS).read_bytes())):
-        status, metrics = read_status(folder / str(number)), _read_metrics(folder / str(number))
+        status, metrics = read_status(folder / str(number)), read_rows(folder / str(number) / "metrics.jsonl")
         last = metrics[-1] if metrics else {}
         rows.append(
             {"run": number, **values, "state": status.get("state", "not started")}
@@ -45,15 +45,9 @@ def print_comparison(folder: Path) -> None:
     for row in rows:
         table.add_row(*(Text(_spell(row[key])) for key in keys))
     Console(width=None if Console().is_terminal else 200).print(table)
-    print(f"The table is in {folder / TABLE}")
+    write_sweep_report(folder, rows)
+    print(f"The table is in {folder / TABLE}, and the curves in {folder / REPORT}")
 
 
 def _spell(value: Any) -> str:
     return "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
-
-
-def _read_metrics(run: Path) -> list[dict[str, Any]]:
-    with suppress(OSError, ValueError):
-        # The last line may be in the making.
-        return [json.loads(line) for line in (run / "metrics.jsonl").read_text().split("\n")[:-1]]
-    return []

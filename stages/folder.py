@@ -55,6 +55,14 @@ def read_status(folder: Path) -> dict[str, Any]:
         return {}
 
 
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    try:
+        # The last line may be in the making.
+        return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]]
+    except (OSError, ValueError):
+        return []
+
+
 def write_status(folder: Path, **status: Any) -> None:
     replace_file(folder / STATUS, json.dumps(status, indent=2, ensure_ascii=False) + "\n")
 

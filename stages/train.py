@@ -1,8 +1,10 @@
 """One rank's part in training: assemble the trainer from the plan, run it, and export."""
 
 import logging
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 
 import torch
@@ -23,7 +25,7 @@ from models.saved_runs import Manifest
 from models.sharding import shard_model
 from models.stage import Stage
 from models.vision.adapter import VisionAdapter
-from ops.device import DTYPES, measure_tflops, start_device
+from ops.device import DTYPES, set_patience, start_device
 from ops.fp8 import DelayedScaling
 from ops.self_check import check_kernels
 from parallel.mesh import Mesh
@@ -31,48 +33,56 @@ from parallel.sharded_files import ShardFiles
 from planning.data_plan import make_loader, make_schedule
 from planning.plan import Plan
 from stages.export import export
+from stages.inspection import Inspection, inspect_model
 from stages.logs import log_to
+from stages.observers import build_observers
 from stages.resume import open_start
+from stages.watchdog import watching
 from training.callbacks import Callback
-from training.cut_rows import CutRows
 from training.engine import Engine
 from training.loop import Trainer
-from training.metrics import Metrics
 from training.optimizer import parameter_groups
 from training.policy import Means, PolicyTask
-from training.progress import Progress
 from training.saving import Saver
 from training.state import load_optimizer, load_weights
 from training.tasks import Task
-from training.validation import Validation
+
+_WATCHDOG_LEAD_SECONDS = 300  # so that it, and not the backend, ends a hang
 
 log = logging.getLogger("upslope")
 
 
-def train(plan: Plan, rank: Rank) -> None:
+def train(job: tuple[Plan, Inspection | None], rank: Rank) -> None:
+    plan, inspection = job
     with joined(plan, rank) as mesh:
         trainer = build_trainer(plan, mesh)
-        is_complete = run_stages(plan, trainer, stop_requested=rank.stop_requested)
+        is_complete, step = run_stages(plan, trainer, stop_requested=rank.stop_requested), trainer.position.step
+        del trainer
+        if is_complete and inspection:
+            inspect_model(inspection, mesh, rank.stop_requested)
     if not is_complete:
-        kept = (
-            "It is saved: repeat the command with this output_dir to go on"
-            if plan.settings.checkpoint
-            else "Nothing is saved"
-        )
-        raise Stopped(
-            f"A signal stopped the run in {plan.settings.output_dir} after step {trainer.position.step}. {kept}."
-        )
+        saved = "It is saved: repeat the command with this output_dir to go on"
+        kept = saved if plan.settings.checkpoint else "Nothing is saved"
+        raise Stopped(f"A signal stopped the run in {plan.settings.output_dir} after step {step}. {kept}.")
+
+
+def inspect_alone(inspection: Inspection, rank: Rank) -> None:
+    with joined(inspection, rank) as mesh:
+        inspect_model(inspection, mesh, rank.stop_requested)
 
 
 @contextmanager
-def joined(plan: Plan, rank: Rank) -> Iterator[Mesh]:
+def joined(job: Plan | Inspection, rank: Rank) -> Iterator[Mesh]:
+    settings = job.settings
     if rank.index == 0:
-        log_to(plan.settings.output_dir)
-    device = start_device(plan.placement.device, rank, plan.settings.train.deterministic)
-    mesh = Mesh(plan.placement.layout, device)
-    yield mesh
-    # Not after an error: other ranks would not come, and the launcher ends them.
-    mesh.exchange("done")
+        log_to(settings.output_dir)
+    patience = timedelta(seconds=settings.train.timeout_seconds + _WATCHDOG_LEAD_SECONDS)
+    mesh = Mesh(job.placement.layout, start_device(job.placement.device, rank, settings.train.deterministic, patience))
+    set_patience(patience)
+    with watching(settings.output_dir, rank, settings.train.timeout_seconds, mesh.exchange(uuid.uuid4().hex[:8])[0]):
+        yield mesh
+        # Not after an error: other ranks would not come, and the launcher ends them.
+        mesh.exchange("done")
     dist.destroy_process_group()
 
 
@@ -81,7 +91,7 @@ def run_stages(
 ) -> bool:
     """Return whether the run is complete. A request to any one rank stops all, after the same step."""
     stage, saver = trainer.engine.stage, _saver(plan, trainer)
-    callbacks = [*_reporters(plan, trainer), *watchers, *([saver] if saver else [])]
+    callbacks = [*build_observers(plan, trainer, saver), *watchers, *([saver] if saver else [])]
     is_complete = trainer.train(callbacks, lambda: any(stage.mesh.exchange(stop_requested())))
     if saver:
         saver.save()
@@ -224,21 +234,3 @@ def _build_feed(plan: Plan, mesh: Mesh, task: Task, encoder: SampleEncoder, orde
         workers=data.workers,
         rows_at_once=max(plan.data.rows_a_step, layout.world_size),
     )
-
-
-def _reporters(plan: Plan, trainer: Trainer) -> list[Callback]:
-    stage = trainer.engine.stage
-    settings, mesh, leads = plan.settings, stage.mesh, dist.get_rank() == 0
-    peak_tflops = sum(mesh.exchange(plan.placement.peak_tflops or measure_tflops(mesh.device, stage.dtype)))
-    progress = Progress(trainer.position.step, plan.steps, settings.train.log_steps) if leads else None
-    metrics = Metrics(
-        settings.output_dir / "metrics.jsonl",
-        progress,
-        mesh,
-        lambda step: plan.sizing.flops.count(step.sizes) * demands_of(trainer.task).updates,
-        peak_tflops,
-    )
-    cut_rows = CutRows(settings.output_dir / "cut_rows.jsonl", trainer.feed) if leads else None
-    feeds = [trainer.feed.once_through(dataset) for dataset in plan.data.validation]
-    validation = Validation(trainer, feeds, settings.train, metrics, cut_rows) if feeds else None
-    return [callback for callback in (trainer.task, validation, metrics, cut_rows) if isinstance(callback, Callback)]

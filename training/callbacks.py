@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 from data.feed import Step
+
+if TYPE_CHECKING:
+    from training.loop import Trainer
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ class Result:
 
 
 class Callback:
+    def on_start(self, trainer: "Trainer") -> None:
+        """Before the first step, or the first after a resume."""
+
     def on_rows(self, step: Step) -> None:
         """A step's rows have arrived. If all were dropped, no update follows."""
 

@@ -1,7 +1,7 @@
 """Runs a step's micro-batches through a stage, under any layout."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -62,14 +62,10 @@ class Engine:
     @torch.no_grad()
     def log_probs(self, batches: Sequence[Batch], temperature: float = 1) -> list[Tensor]:
         """A forward-only pass without dropout. The last stage gets each micro-batch's labels' log-probabilities."""
-        return self.predict(batches, lambda predictions: predictions.at(temperature).log_probs())
-
-    @torch.no_grad()
-    def predict(self, batches: Sequence[Batch], read: Callable[[Predictions], Tensor]) -> list[Tensor]:
         results = []
 
         def score(predictions: Predictions, _: Batch) -> Tensor:
-            results.append(read(predictions))
+            results.append(predictions.at(temperature).log_probs())
             return results[-1].sum()
 
         self._forward(batches, score)
@@ -115,8 +111,7 @@ class Engine:
             batches, score, lambda index, *chunk: seed_everything(self.seed, number, index, *place, *chunk), tokens
         )
         if mesh.layout.pp > 1:
-            buffer = torch.empty(stage.buffer_tokens, stage.width, dtype=stage.dtype, device="meta")
-            run_pipeline(stage, len(batches), buffer, mesh, backward)
+            run_pipeline(stage, len(batches), stage.new_buffer(torch.device("meta")), mesh, backward)
         else:
             for index in range(len(batches)):
                 prepare_backward(stage, mesh, is_last=index == len(batches) - 1)

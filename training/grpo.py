@@ -143,7 +143,7 @@ class Grpo(PolicyTask):
         """Each copy of the model takes a share of the prompts, and all ranks get all groups."""
         keys, mesh, after = self.keys, self.stage.mesh, step.window.after
         own, seed = (
-            range(mesh.dp_rank, len(step.sizes), mesh.layout.dp),
+            mesh.own_share(range(len(step.sizes))),
             f"{self.engine.seed}/{after.epoch}/{after.offset}",
         )
         sampling = Sampling(
@@ -157,8 +157,7 @@ class Grpo(PolicyTask):
         )
         written = get_object(keys.sampler)(self.stage, [Prompt(prompt(n), f"{seed}/{n}") for n in own], sampling)
         judged = zip(own, written, strict=True) if mesh.speaks else ()
-        shares = mesh.from_each_copy([self._judge(feed, step.sizes[number].row, group) for number, group in judged])
-        return [shares[number % len(shares)][number // len(shares)] for number in range(len(step.sizes))]
+        return mesh.join_shares([self._judge(feed, step.sizes[number].row, group) for number, group in judged])
 
     def _judge(self, feed: Feed, row: Row, completions: list[Completion]) -> _Group:
         dataset, scores = feed.schedule.dataset, []

@@ -29,6 +29,8 @@ class Trainer:
     def train(self, callbacks: Sequence[Callback], should_stop: Callable[[], bool]) -> bool:
         """Return whether the run is complete. `should_stop` must give all ranks the same answer."""
         try:
+            for callback in callbacks:
+                callback.on_start(self)
             for step in self.task.steps(self.feed, self.position.cursor) if self.position.step < self.steps else ():
                 for callback in callbacks:
                     callback.on_rows(step)

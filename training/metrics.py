@@ -1,31 +1,38 @@
-"""Writes metrics.jsonl, and shows each row as progress."""
+"""Writes metrics.jsonl, and hands each row to the displays."""
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from data.feed import Step
 from ops.device import peak_memory_mib
 from parallel.mesh import Mesh
 from training.callbacks import Callback, Result
-from training.progress import Progress
+from training.dashboards import Display
 
 
+@dataclass
 class Metrics(Callback):
-    def __init__(
-        self, path: Path, progress: Progress | None, mesh: Mesh, flops: Callable[[Step], float], peak_tflops: float
-    ) -> None:
-        """Only the rank with a `progress` writes. `peak_tflops` is that of all devices together."""
-        self.path, self.progress, self.mesh, self.flops, self.peak_tflops = path, progress, mesh, flops, peak_tflops
-        self.started = time.perf_counter()
+    path: Path
+    displays: Sequence[Display]  # only the rank that has some writes
+    mesh: Mesh
+    flops: Callable[[Step], float]
+    peak_tflops: float  # of all devices together
+    take_save_seconds: Callable[[], float]
+    started: float = field(default_factory=time.perf_counter)
+    waited: float = 0
+
+    def on_rows(self, step: Step) -> None:
+        self.waited += step.waited
 
     def on_update(self, step: Step, result: Result) -> None:
-        memory = max(self.mesh.exchange(peak_memory_mib(self.mesh.device)))
+        own = peak_memory_mib(self.mesh.device), self.take_save_seconds(), self.waited
+        memory, saving, waiting = map(max, zip(*self.mesh.exchange(own), strict=True))
         now = time.perf_counter()
-        seconds, self.started = now - self.started - result.parts.get("validation_s", 0), now
-        if self.progress is None:
-            return
+        seconds, self.started, self.waited = now - self.started - result.parts.get("validation_s", 0), now, 0
+        saving, waiting = min(saving, seconds), min(waiting, max(seconds - saving, 0))  # of different ranks, perhaps
         row = {
             "step": result.number,
             "loss": result.loss,
@@ -36,19 +43,25 @@ class Metrics(Callback):
             "tokens_per_s": step.tokens / seconds,
             "mfu": self.flops(step) / seconds / (self.peak_tflops * 1e12),
             "peak_memory_mib": round(memory, 1),
+            "data_wait_s": waiting,
+            "compute_s": seconds - waiting - saving,
+            "checkpoint_s": saving,
         } | result.parts
-        with self.path.open("a") as file:
-            file.write(json.dumps(row) + "\n")
-        self.progress.show(row)
+        if self.displays:
+            with self.path.open("a") as file:
+                file.write(json.dumps(row, default=float) + "\n")
+        for display in self.displays:
+            display.show(row)
 
     def amend(self, figures: dict[str, float]) -> None:
         """Add to the last step's row."""
-        if self.progress:
+        if self.displays:
             *earlier, last = self.path.read_text().splitlines(keepends=True)
             row = json.loads(last) | figures
             self.path.write_text("".join(earlier) + json.dumps(row) + "\n")
-            self.progress.show(row)
+        for display in self.displays:
+            display.show(row)
 
     def on_end(self) -> None:
-        if self.progress:
-            self.progress.close()
+        for display in self.displays:
+            display.close()

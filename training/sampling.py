@@ -140,9 +140,8 @@ class _Writer:
         def pick(predictions: Predictions, _: Batch) -> Tensor:
             return _choose(predictions.at(self.sampling.temperature or 1).logits()[owners], draws, self.sampling)
 
-        stage.load_step([batch], pick, lambda *_: None, tokens=None)
-        buffer = torch.empty(stage.buffer_tokens, stage.width, dtype=stage.dtype, device=mesh.device)
-        output = pass_once(stage, buffer, mesh)
+        stage.load_step([batch], pick)
+        output = pass_once(stage, stage.new_buffer(mesh.device), mesh)
         chosen = output if mesh.is_last_stage else draws.new_empty(len(draws), 2)
         if len(chosen):
             mesh.share_from_last_stage(chosen)

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -38,13 +39,21 @@ class Saver(Callback):
         self.group = dist.new_group(backend="gloo")
         self.thread = ThreadPoolExecutor(1)
         self.pending: Future[None] | None = None
+        self.seconds = 0.0
+
+    def take_seconds(self) -> float:
+        """For how long saving has held training up, since this was last asked."""
+        seconds, self.seconds = self.seconds, 0.0
+        return seconds
 
     def on_position(self, step: Step) -> None:
         if self.pending and self.pending.done():
             self.wait()
         position, steps, epochs = self.trainer.position, self.keys.save_steps, self.keys.save_epochs
         if (steps and position.step % steps == 0) or (epochs and not position.offset and position.epoch % epochs == 0):
+            started = time.perf_counter()
             self.save()
+            self.seconds += time.perf_counter() - started
 
     def on_end(self) -> None:
         if self.pending:

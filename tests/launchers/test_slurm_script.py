@@ -4,13 +4,13 @@ import shlex
 
 import pytest
 
-import dispatch
 from conf.errors import UserError
 from launchers.slurm import Request
 from ops.detection import Found
 from planning import hardware
 from planning.checks import check_settings
 from planning.hardware import place
+from stages import status
 from stages.folder import read_status
 from tests.support.jobs import command, compose_settings
 
@@ -85,6 +85,6 @@ def test_accelerators_are_not_reserved_for_a_job_on_the_cpu(tmp_path, monkeypatc
 
 
 def test_a_refused_command_leaves_a_queued_jobs_status_alone(tmp_path):
-    dispatch.record(tmp_path, "queued", job="123")
-    dispatch.record_failure(tmp_path, UserError("no NPU here"))
+    status.record(tmp_path, "queued", job="123")
+    status.record_failure(tmp_path, UserError("no NPU here"))
     assert read_status(tmp_path) == {"state": "queued", "job": "123"}

@@ -20,7 +20,14 @@ from tests.support.lane import STAND_INS
 from training.callbacks import Callback
 
 ROOT = Path(__file__).parents[2]
-_PRELOADED = [*STAND_INS, "stages.rehearse", "tests.support.jobs", "tests.support.reference", "torch._dynamo"]
+_PRELOADED = [
+    *STAND_INS,
+    "stages.rehearse",
+    "stages.inspection",
+    "tests.support.jobs",
+    "tests.support.reference",
+    "torch._dynamo",
+]
 
 
 def command(*arguments, cwd, env=None, **options):
@@ -43,7 +50,9 @@ def offline_environment(folder):
 def plan_for(folder, *overrides):
     on_cpu = [] if any(override.startswith("hardware=") for override in overrides) else ["hardware=cpu"]
     unsaved = [] if any(override.startswith("checkpoint") for override in overrides) else ["checkpoint=none"]
-    settings = compose_settings(*on_cpu, *unsaved, "data.workers=0", f"output_dir={folder}", *overrides)
+    settings = compose_settings(
+        *on_cpu, *unsaved, "data.workers=0", "observe.tensorboard=false", f"output_dir={folder}", *overrides
+    )
     folder.mkdir(parents=True, exist_ok=True)
     check_settings(settings)
     return make_plan(settings, place(settings), Path(tempfile.mkdtemp(prefix="scratch", dir=folder)))

@@ -1,0 +1,133 @@
+"""Loads lm-eval's own task definitions, with their data from the hub or from a local folder."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+import lm_eval.tasks
+from lm_eval.tasks._factory import TaskFactory
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from conf.errors import UserError, nearest
+from conf.settings import default_reading
+from conf.stage_keys import Evaluate
+from data.conversation import RowError
+from data.files import kind_of
+from data.parser import Parser
+from data.sources.stream import Stream
+from evaluation import running_code
+
+# Plain names, each with lm-eval's name and folder. Reading all its folders takes ten seconds.
+_PLAIN = {name: (name, name) for name in ("mmlu", "gsm8k", "bbh", "cmmlu", "humaneval", "hellaswag", "agieval")}
+_PLAIN |= {"ceval": ("ceval-valid", "ceval"), "boolq": ("boolq", "super_glue/boolq")}
+_SHARD = re.compile(r"-\d+(-of-\d+.*)?$")
+
+
+def find_tasks(keys: Evaluate) -> tuple[Any, list[str]]:
+    """lm-eval's task manager, and its names for the tasks. This reads no data."""
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    datasets.disable_progress_bars()
+    names = [_PLAIN.get(name.lower().replace("-", ""), (name,))[0] for name in keys.harness_tasks]
+    homes = {_PLAIN.get(re.split("[_-]", name)[0], (None, None))[1] for name in names}
+    folders = [Path(lm_eval.tasks.__file__).parent / home for home in homes if home]
+    manager = lm_eval.tasks.TaskManager(include_path=folders, include_defaults=False)
+    if not {*names} <= {*manager.all_tasks}:
+        manager = lm_eval.tasks.TaskManager()
+    for name in names:
+        if name not in manager.all_tasks and not (name.endswith(".yaml") and Path(name).is_file()):
+            meant = "needle" if "needle" in name.lower() else nearest(name, [*manager.all_tasks, *_PLAIN])
+            raise UserError(f"evaluate.tasks: lm-eval has no task {name}. Did you mean {meant}?")
+    manager._factory = _Factory(keys)
+    return manager, list(dict.fromkeys(names))
+
+
+def load_tasks(keys: Evaluate) -> tuple[Any, list[Any]]:
+    manager, names = find_tasks(keys)
+    loaded = []
+    for name in names:
+        try:
+            found = manager._load_spec(name)
+        except UserError:
+            raise
+        except Exception as error:  # the hub's client, datasets and the tasks' own code each raise their own kinds
+            fix = "Check its files' columns" if keys.data_dir else "Without a network, set evaluate.data_dir"
+            raise UserError(f"evaluate.tasks: {name} cannot be loaded ({repr(error)[:300]}). {fix}.") from None
+        loaded += found if isinstance(found, list) else [found]
+    return manager, loaded
+
+
+class _Factory(TaskFactory):
+    def __init__(self, keys: Evaluate) -> None:
+        super().__init__(meta=None)
+        self.keys = keys
+        self.readers: dict[Path, str | None] = {}  # the subset that each file was taken for
+
+    def _load_full_config(self, entry: Any, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
+        written = load_yaml(entry.yaml_path, resolve_func=False) if entry.yaml_path else {}
+        if written.get("unsafe_code") and not self.keys.run_code:
+            raise UserError(
+                f"evaluate.tasks: {entry.name} runs code that the model writes, with your rights and no sandbox. "
+                "Allow that with evaluate.run_code=true."
+            )
+        if written.get("dataset_path") == "openai/openai_humaneval":
+            config = _with_own_runner(written) | (overrides or {})
+        else:
+            config = super()._load_full_config(entry, overrides)
+        if self.keys.data_dir and "dataset_path" in config and not Path(config["dataset_path"]).exists():
+            config["custom_dataset"] = lambda **_: self._read(config)
+        return dict(config)
+
+    def _read(self, config: dict[str, Any]) -> datasets.DatasetDict:
+        assert self.keys.data_dir is not None
+        path, subset, root = config["dataset_path"], config.get("dataset_name"), self.keys.data_dir
+        folders = [root / name for name in (path, Path(path).name, re.split("[_-]", config["task"])[0])]
+        folder = next((folder for folder in folders if folder.is_dir()), folders[1])
+        wanted = [config.get(f"{kind}_split") for kind in ("test", "validation", "fewshot", "training")]
+        files = {split: sorted(_find_files(folder, subset, split)) for split in wanted if split}
+        scored = wanted[0] or wanted[1]
+        shots = config.get("num_fewshot") if self.keys.shots is None else self.keys.shots
+        for split in (scored, *[wanted[2] or wanted[3] or scored] * bool(shots)):
+            # One file with no subset in its name must not stand for each of a benchmark's subjects.
+            if not files[split] or any(self.readers.setdefault(file, subset) != subset for file in files[split]):
+                raise UserError(
+                    f"evaluate.data_dir has no {split} file for {config['task']}. Put {path} in {folder}, as in "
+                    f"{Path(subset or '', str(split))}.jsonl, or name the subjects that you have in evaluate.tasks."
+                )
+        # lm-eval opens every split that a task names, also one that this run takes no example from.
+        return datasets.DatasetDict({split: _read_rows(own or files[scored]) for split, own in files.items()})
+
+
+def _find_files(folder: Path, subset: str | None, split: str) -> Iterator[Path]:
+    """As the hub has them (anatomy/test-00000.parquet), or as their authors do (test/anatomy_test.csv)."""
+    for path in folder.rglob(f"*{split}*"):
+        for file in path.iterdir() if path.is_dir() and path.name == split else [path]:
+            name = _SHARD.sub("", file.name.partition(".")[0])
+            parts = {*file.relative_to(folder).parts[:-1], name.removesuffix(f"_{split}")}
+            is_named = split in parts or name.endswith(f"_{split}")
+            if file.is_file() and kind_of(file) and is_named and parts <= {subset, split, "data"}:
+                yield file
+
+
+def _read_rows(files: list[Path]) -> datasets.Dataset:
+    rows = []
+    for record in Stream(str(files[0]), files, Parser(default_reading(), "chat", vision=False)).records():
+        try:
+            record.decode()
+        except RowError as error:
+            raise UserError(record.describe(error)) from None
+        rows.append(json.loads(record.content))
+    return datasets.Dataset.from_list(rows)
+
+
+def _with_own_runner(value: Any) -> Any:
+    """lm-eval's HumanEval downloads its metric's code when it is imported, which an offline cluster cannot."""
+    if isinstance(value, dict):
+        return {key: _with_own_runner(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_own_runner, value))
+    is_function = isinstance(value, str) and "/utils." in value
+    return getattr(running_code, value.rpartition(".")[2]) if is_function else value

@@ -1,0 +1,160 @@
+"""Answers lm-eval's requests from a sharded model, with the tokens that its own Hugging Face backend would use."""
+
+import itertools
+import json
+import logging
+from contextlib import redirect_stderr
+from io import StringIO
+from typing import Any
+
+import lm_eval
+import numpy as np
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from conf.environment import added_environment
+from conf.errors import UserError
+from conf.stage_keys import Evaluate
+from data.samples import Sample
+from evaluation.benchmarks import load_tasks
+from evaluation.subject import Subject
+from training.sampling import Prompt
+
+log = logging.getLogger("upslope")
+
+
+def run_harness(subject: Subject, keys: Evaluate, seed: int) -> list[dict[str, Any]]:
+    """One row for each task and metric."""
+    model = _Model(subject, keys, seed)
+    with added_environment({"HF_ALLOW_CODE_EVAL": "1"} if keys.run_code else {}):
+        manager, tasks = load_tasks(keys)
+        with redirect_stderr(StringIO()):  # its progress bars
+            results: Any = lm_eval.simple_evaluate(
+                model,
+                tasks=tasks,
+                task_manager=manager,
+                num_fewshot=keys.shots,
+                limit=keys.limit,
+                apply_chat_template=keys.chat_template,
+                confirm_run_unsafe_code=keys.run_code,
+                log_samples=False,
+            )
+    if model.cut:
+        log.warning(f"{model.cut:,} prompts lost their start, to fit the model's {subject.positions:,} positions.")
+    parents = {child: parent for parent, children in results["group_subtasks"].items() for child in children}
+    return [
+        {
+            "task": task,
+            "part_of": parents.get(task),
+            "metric": name.removesuffix(",none"),
+            "score": float(score),
+            "error": error
+            if isinstance(error := scores.get(name.replace(",", "_stderr,", 1)), float) and error >= 0
+            else None,
+            "shots": results["n-shot"].get(task),
+            "samples": scores.get("sample_len"),
+        }
+        for task, scores in results["results"].items()
+        for name, score in scores.items()
+        if "," in name and "_stderr," not in name
+    ]
+
+
+class _Model(TemplateLM):
+    def __init__(self, subject: Subject, keys: Evaluate, seed: int) -> None:
+        super().__init__()
+        self.subject, self.keys, self.seed, self.cut = subject, keys, seed, 0
+        self.tokenizer: Any = subject.encoder.chat.tokenizer
+
+    @property
+    def eot_token_id(self) -> int:
+        return int(self.tokenizer.eos_token_id)
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if self.tokenizer.bos_token_id is None else int(self.tokenizer.bos_token_id)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return "upslope"
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        template = self.subject.encoder.chat.template
+        text = template.render(template.fit(chat_history, [], has_tools=False)[0], prompt=add_generation_prompt)
+        start = chat_history[-1]["content"].rstrip()  # of an answer that the model is to continue
+        return (
+            text
+            if add_generation_prompt
+            else text[: text.rindex(start.lstrip()) + len(start.lstrip())] + chat_history[-1]["content"][len(start) :]
+        )
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+        return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False))
+
+    def _loglikelihood_tokens(self, requests: Any, **_: Any) -> list[tuple[float, bool]]:
+        room = self.subject.positions + 1  # the last token is no input
+        return self.subject.score([(self._fitted(context, room - len(rest)), rest) for _, context, rest in requests])
+
+    def loglikelihood_rolling(self, requests: Any, disable_tqdm: bool = False) -> list[float]:
+        windows = [
+            [
+                *map(
+                    make_disjoint_window,
+                    get_rolling_token_windows(
+                        self.tok_encode(request.args[0]), self.prefix_token_id, self.subject.positions, 1
+                    ),
+                )
+            ]
+            for request in requests
+        ]
+        scores = iter(self.subject.score(list(itertools.chain(*windows)), with_greedy=False))
+        return [sum(next(scores)[0] for _ in own) for own in windows]
+
+    def generate_until(self, requests: Any, disable_tqdm: bool = False) -> list[str]:
+        groups: dict[str, list[int]] = {}
+        for number, request in enumerate(requests):
+            groups.setdefault(json.dumps(request.args[1], sort_keys=True), []).append(number)
+        texts: dict[int, str] = {}
+        for options, numbers in groups.items():
+            prompts = {number: requests[number].args[0] for number in numbers}
+            texts |= zip(numbers, self._generate(prompts, dict(normalize_gen_kwargs(json.loads(options)))), strict=True)
+        return [texts[number] for number in range(len(requests))]
+
+    def _generate(self, texts: dict[int, str], options: dict[str, Any]) -> list[str]:
+        stops, most, samples = (
+            [stop for stop in options.pop("until") if stop],
+            options.pop("max_gen_toks"),
+            options.pop("do_sample"),
+        )
+        sampling = self.subject.sampling(
+            most,
+            self.keys.chat_template,
+            temperature=options.pop("temperature", 1.0) * samples,
+            top_p=options.pop("top_p", 1.0),
+            batch_size=self.keys.batch_size,
+        )
+        if options:
+            raise UserError(f"A task asks for generation with {min(options)}, which Upslope lacks. Remove that task.")
+        prompts = [
+            Prompt(
+                Sample.of_prompt(np.array(self._fitted(self.tok_encode(text), self.subject.positions - most))),
+                f"{self.seed}/{number}",
+            )
+            for number, text in texts.items()
+        ]
+        written = (
+            self.tokenizer.decode(one.ids, skip_special_tokens=True)
+            for (one,) in self.subject.write(prompts, sampling, stops)
+        )
+        return [postprocess_generated_text(text, stops, None) for text in written]
+
+    def _fitted(self, context: list[int], room: int) -> list[int]:
+        if room < 1:
+            raise UserError(
+                f"A task's answers are longer than the model's {self.subject.positions:,} positions. Remove it."
+            )
+        self.cut += len(context) > room
+        return context[-room:]

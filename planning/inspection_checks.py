@@ -1,0 +1,64 @@
+"""The checks of the evaluate and generate stages' keys, and which folders those stages read. Imports no torch."""
+
+from importlib.util import find_spec
+
+import yaml
+
+from conf.errors import UserError
+from conf.schema import Settings
+from models.saved_runs import list_checkpoints
+
+
+def check_inspection(settings: Settings) -> None:
+    evaluate, generate = settings.evaluate, settings.generate
+    unused = {
+        f"{stage}.": f"Add {stage} to stages" for stage in ("evaluate", "generate") if stage not in settings.stages
+    }
+    unused |= {} if evaluate.has_needle else {"evaluate.needle.": "Add needle to evaluate.tasks"}
+    if not evaluate.harness_tasks:
+        keys = ("shots", "limit", "data_dir", "run_code")
+        unused |= {f"evaluate.{key}": "Add one of lm-eval's tasks to evaluate.tasks" for key in keys}
+    unused |= (
+        {}
+        if generate.temperature
+        else {f"generate.{key}": "Add generate.temperature=1" for key in ("top_p", "samples")}
+    )
+    unused |= {} if generate.prompts else {"generate.images": "Add generate.prompts"}
+    for start, fix in unused.items():
+        for key in (key for key in settings.typed_keys if key.startswith(start)):
+            raise UserError(f"{key} has no effect in this job. {fix}, or remove it.")
+    if "evaluate" in settings.stages:
+        if not evaluate.tasks:
+            raise UserError("The evaluate stage needs benchmarks, as in evaluate.tasks=[mmlu,gsm8k,needle].")
+        if evaluate.harness_tasks and not find_spec("lm_eval"):
+            raise UserError(f"evaluate.tasks={evaluate.harness_tasks[0]} needs lm-eval: pip install lm-eval==0.4.13")
+        if evaluate.data_dir and not evaluate.data_dir.is_dir():
+            raise UserError(f"evaluate.data_dir: there is no folder {evaluate.data_dir}.")
+
+
+def reads_export(settings: Settings) -> bool:
+    """Whether the model to look at is this folder's own, and not the one at model.path."""
+    run = settings.output_dir
+    if settings.stages[0] not in ("evaluate", "generate") or (run / "hf").is_dir():
+        return True
+    if list_checkpoints(settings.checkpoint_dir) or (run / "metrics.jsonl").exists():
+        raise UserError(f"{run} holds a run with no export. Put export first in stages, or choose another output_dir.")
+    if settings.model.path is None or not settings.model.pretrained:
+        raise UserError(
+            f"stages=[{settings.stages[0]}] needs a model. Set output_dir to a run's folder, or model.path."
+        )
+    return False
+
+
+def with_base(settings: Settings) -> Settings:
+    """With the model that the run began with. An earlier run's config.yaml names it."""
+    model, path = settings.model, settings.output_dir / "config.yaml"
+    if model.path is None and "train" not in settings.stages and path.exists():
+        earlier = yaml.safe_load(path.read_bytes())["model"]
+        keys = ("path", "revision", "hub", "tokenizer_path", "vision_path", "pretrained", "config")
+        model = model.model_copy(update={key: earlier[key] for key in keys if key in earlier})
+    if not (model.path and model.pretrained and reads_export(settings)) or model.vision_path:
+        raise UserError(
+            "evaluate.base compares a run's export with its pretrained model.path. This job lacks one of them."
+        )
+    return settings.changed(model=model, peft=None)

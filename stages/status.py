@@ -1,0 +1,58 @@
+"""Records what state a run is in, and keeps its report and its sweep's up to date. Imports no torch."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from conf.errors import RunError, Stopped
+from stages.comparison import RUNS, compare_runs
+from stages.folder import InUse, read_status, write_status
+from stages.reports import REPORT, write_run_report, write_sweep_report
+
+LIVE = ("queued", "running")
+_started: set[Path] = set()  # the folders in which this process has begun to train
+
+
+def record(output_dir: Path, state: str, error: RunError | None = None, job: str | None = None) -> None:
+    """On a full disk this must not hide the error that it was to record."""
+    details: dict[str, Any] = {"error": str(error), "exit_code": error.exit_code} if error else {}
+    if job := job or ("SUBMITIT_EXECUTOR" in os.environ and os.environ.get("SLURM_JOB_ID")) or None:
+        details["job"] = job
+    with suppress(OSError):
+        write_status(output_dir, state=state, **details)
+        has_ended = state in ("finished", "failed", "stopped")
+        if has_ended:
+            write_run_report(output_dir)
+        if (output_dir.parent / RUNS).exists():
+            rows = compare_runs(output_dir.parent)
+            if has_ended:
+                write_sweep_report(output_dir.parent, rows)
+
+
+def record_failure(output_dir: Path, error: RunError) -> None:
+    """A command that is refused says nothing about a run that was in the folder before it."""
+    status = read_status(output_dir)
+    is_ours = output_dir in _started or is_this_job(status.get("job"))
+    if not isinstance(error, InUse) and (is_ours or status.get("state") not in (*LIVE, "stopped", "finished")):
+        record(output_dir, "failed", error)
+
+
+def is_this_job(job: str | None) -> bool:
+    return job is not None and job == os.environ.get("SLURM_JOB_ID") and "SUBMITIT_EXECUTOR" in os.environ
+
+
+def run_recorded(output_dir: Path, launch: Callable[[], None]) -> None:
+    _started.add(output_dir)
+    record(output_dir, "running")
+    try:
+        launch()
+    except RunError as error:
+        record(output_dir, "stopped" if isinstance(error, Stopped) else "failed", error)
+        raise
+    except KeyboardInterrupt:
+        record(output_dir, "stopped")
+        raise
+    record(output_dir, "finished")
+    print(f"The report is {output_dir / REPORT}", flush=True)
