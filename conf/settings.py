@@ -94,6 +94,12 @@ def default_reading(**changes: Any) -> Reading:
     return Reading(**{key: _read_defaults()["data"][key] for key in Reading.model_fields} | changes)
 
 
+def was_set(settings: Settings, key: str, option: str) -> bool:
+    """On the command line, or in a file of the user's. `option` is the shipped one that has its default."""
+    group, _, name = key.partition(".")
+    return settings.was_typed(key) or getattr(getattr(settings, group), name) != read_option(group, option)[name]
+
+
 def changed_keys(keys: Reading, without: Iterable[str]) -> dict[str, Any]:
     """For a digest, which a key that a later release adds must not change."""
     names = changed_from_default("data", keys, Reading.model_fields.keys() - without)

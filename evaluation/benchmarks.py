@@ -77,7 +77,8 @@ class _Factory(TaskFactory):
             config = _with_own_runner(written) | (overrides or {})
         else:
             config = super()._load_full_config(entry, overrides)
-        if self.keys.data_dir and "dataset_path" in config and not Path(config["dataset_path"]).exists():
+        has_own_files = "data_files" in (config.get("dataset_kwargs") or {}) or "custom_dataset" in config
+        if self.keys.data_dir and not has_own_files and not Path(config.get("dataset_path") or "").exists():
             config["custom_dataset"] = lambda **_: self._read(config)
         return dict(config)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from conf.errors import UserError
 from conf.schema import Peft
-from models.adapters import HALVES, Adapter, adaptable_layers, quantised_weights
+from models.adapters import HALVES, Adapter, quantised_weights
 from models.checkpoint_files import StoredTensor, list_file
 from models.families import Family
 from models.matching import spellings_of
@@ -28,7 +28,7 @@ _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication"
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
 
 
-def read_adapter(model: Any, family: Family, keys: Peft) -> Adapter:
+def read_adapter(model: Any, family: Family, keys: Peft, usable: list[str]) -> Adapter:
     assert keys.path is not None
     files = [keys.path / f"adapter_model.{kind}" for kind in ("safetensors", "bin")]
     try:
@@ -43,7 +43,7 @@ def read_adapter(model: Any, family: Family, keys: Peft) -> Adapter:
     used = [key for key in _UNSUPPORTED if config.get(key)] + ["peft_type"] * (kind != "LORA")
     used += ["init_lora_weights"] * str(config.get("init_lora_weights")).startswith(_CHANGE_THE_BASE)
     stored: dict[str, StoredTensor] = {}
-    for name in adaptable_layers(model):
+    for name in usable:
         *parts, outputs, inputs = model.get_submodule(name).weight.shape
         for half, shape in zip(HALVES, ((r, inputs), (math.prod(parts) * outputs, r)), strict=True):
             for key in (f"{_PREFIX}{spelt}.{half}.weight" for spelt in spellings_of(name, family)):
@@ -51,7 +51,7 @@ def read_adapter(model: Any, family: Family, keys: Peft) -> Adapter:
                     stored[f"{name}.{half}"] = replace(
                         tensors.pop(key), parts=math.prod(parts) if half == "lora_B" else 1
                     )
-    modules = [name for name in adaptable_layers(model) if all(f"{name}.{half}" in stored for half in HALVES)]
+    modules = [name for name in usable if all(f"{name}.{half}" in stored for half in HALVES)]
     if used or tensors or not 0 < len(stored) == 2 * len(modules):
         problem = f"it uses {used[0]}" if used else f"the model has no place for {min(tensors, default='its tensors')}"
         raise UserError(
@@ -59,7 +59,9 @@ def read_adapter(model: Any, family: Family, keys: Peft) -> Adapter:
             "Check model.path, or merge the adapter with PEFT and set model.path to the result."
         )
     alpha *= math.sqrt(r) if config.get("use_rslora") else 1
-    shape_of_all = AdapterShape(r=r, alpha=alpha, modules=modules, quantised=quantised_weights(model, family, keys))
+    shape_of_all = AdapterShape(
+        r=r, alpha=alpha, modules=modules, quantised=quantised_weights(model, family, keys, usable)
+    )
     return Adapter(shape_of_all, keys.dropout, stored)
 
 

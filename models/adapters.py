@@ -55,14 +55,18 @@ class Adapter:
         shard.copy_(torch.empty(whole.shape).uniform_(-bound, bound)[local_box(whole)])
 
 
-def adaptable_layers(model: Any) -> list[str]:
-    head = model.get_output_embeddings()
-    return [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module is not head]
+def linear_layers(model: Any) -> list[str]:
+    """Not the head, nor a subclass that does more than multiply."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if type(module).forward is nn.Linear.forward and module is not model.get_output_embeddings()
+    ]
 
 
-def new_shape(model: Any, family: Family, keys: Peft, freeze: Collection[Part]) -> AdapterShape:
+def new_shape(model: Any, family: Family, keys: Peft, usable: list[str], freeze: Collection[Part]) -> AdapterShape:
     """As in PEFT, a target is the end of a module's name. Megatron's names are for the language model."""
-    layers = [name for name in adaptable_layers(model) if family.part_of(f"{name}.weight") not in freeze]
+    layers = [name for name in usable if family.part_of(f"{name}.weight") not in freeze]
     chosen: set[str] = set()
     for target in keys.target_modules:
         endings = tuple(f".{name}" for name in _MEGATRON_NAMES.get(target, (target,)))
@@ -72,7 +76,7 @@ def new_shape(model: Any, family: Family, keys: Peft, freeze: Collection[Part]) 
             names = sorted({name.rpartition(".")[2] for name in layers})
             raise UserError(
                 f"peft.target_modules: {target} names no linear layer that can take an adapter. The head, the "
-                "embedding, experts and what model.freeze names cannot. "
+                "embedding, experts, GPT-2's Conv1D and what model.freeze names cannot. "
                 + (
                     f"Did you mean {nearest(target, names)}? There are: {', '.join(names)}."
                     if names
@@ -81,10 +85,12 @@ def new_shape(model: Any, family: Family, keys: Peft, freeze: Collection[Part]) 
             )
         chosen.update(found)
     modules = [name for name in layers if name in chosen]
-    return AdapterShape(r=keys.r, alpha=keys.alpha, modules=modules, quantised=quantised_weights(model, family, keys))
+    return AdapterShape(
+        r=keys.r, alpha=keys.alpha, modules=modules, quantised=quantised_weights(model, family, keys, usable)
+    )
 
 
-def quantised_weights(model: Any, family: Family, keys: Peft) -> list[str]:
+def quantised_weights(model: Any, family: Family, keys: Peft, usable: list[str]) -> list[str]:
     """The decoder layers' linear weights and experts. Routers, the embedding, the head and a tower stay as they are."""
     inside = {module for layer in find_layers(model, family) for module in layer.modules()} if keys.quantise else ()
     return [
@@ -92,7 +98,7 @@ def quantised_weights(model: Any, family: Family, keys: Peft) -> list[str]:
         for prefix, module in model.named_modules()
         if module in inside
         for name, _ in module.named_parameters(recurse=False)
-        if (isinstance(module, nn.Linear) and name == "weight") or family.is_of_experts(f"{prefix}.{name}")
+        if (prefix in usable and name == "weight") or family.is_of_experts(f"{prefix}.{name}")
     ]
 
 

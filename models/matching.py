@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 
 from conf.errors import UserError
 from conf.schema import Part
@@ -31,6 +33,8 @@ def match_weights(
 ) -> StoredWeights:
     """Find each of a whole model's weights among the stored tensors, except those of the `fresh` parts."""
     aliases = defaultdict(list)
+    if not family.is_described:
+        tensors, family = _as_transformers_names_them(model, family, tensors)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases[parameter].append(name)
     by_parameter = {}
@@ -44,9 +48,7 @@ def match_weights(
             places = places or {spellings[0]: ()}
             by_parameter[name] = [_fitted(tensors, spelt, place, weight) for spelt, place in places.items()]
     used = {stored.name for found in by_parameter.values() for stored in found}
-    return StoredWeights(
-        by_parameter, [t for name, t in tensors.items() if name not in used and "inv_freq" not in name]
-    )
+    return StoredWeights(by_parameter, [t for t in tensors.values() if t.name not in used and "inv_freq" not in t.name])
 
 
 def describe_weights(model: Any, family: Family, stored: StoredWeights | None) -> dict[str, Weight]:
@@ -82,6 +84,17 @@ def tied_copies_differ(weights: StoredWeights) -> bool:
         if not other.place
         for start in range(0, first.shape[0], rows)
     )
+
+
+def _as_transformers_names_them(
+    model: Any, family: Family, tensors: dict[str, StoredTensor]
+) -> tuple[dict[str, StoredTensor], Family]:
+    """It renames some families' tensors while it loads them. The export keeps the stored names."""
+    for rule in get_checkpoint_conversion_mapping(model.config.model_type) or ():
+        if isinstance(rule, WeightRenaming):
+            tensors = {rule.rename_source_key(name)[0]: tensor for name, tensor in tensors.items()}
+    is_numbered = any(".experts.0.w1." in name for name in tensors)
+    return tensors, replace(family, stored_experts=("w1", "w3", "w2")) if is_numbered else family
 
 
 def spellings_of(name: str, family: Family) -> list[str]:

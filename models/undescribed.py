@@ -66,6 +66,18 @@ def keeps_samples_apart(config: dict[str, Any], attention: str) -> bool:
     return not reach[0, :7].any() and torch.allclose(packed, alone, atol=1e-4 * float(alone.detach().abs().max()))
 
 
+def uncalled_linears(config: dict[str, Any]) -> set[str]:
+    """The last names of linear layers whose weights the model's code reads by itself, as a twin shows."""
+    with torch.random.fork_rng(devices=[], device_type="cpu"), torch.no_grad():
+        twin = stock_model(parse_config(shrink(config, 100)))
+        kinds = {layer: name.rpartition(".")[2] for name, layer in twin.named_modules() if isinstance(layer, nn.Linear)}
+        uncalled = set(kinds.values())
+        for layer in kinds:
+            layer.register_forward_hook(lambda module, *_: uncalled.discard(kinds[module]))
+        run_whole(twin, torch.arange(3, 19)[None], torch.arange(16)[None], torch.arange(16))
+    return uncalled
+
+
 def _past(tokens: Any, vocabulary: int) -> bool:
     return any(
         token is not None and token >= vocabulary for token in (tokens if isinstance(tokens, list) else [tokens])

@@ -4,9 +4,11 @@ from typing import Any
 
 from conf.errors import UserError
 from conf.schema import Settings
+from conf.settings import was_set
 from models.adapter_files import read_adapter
-from models.adapters import Adapter, new_shape
+from models.adapters import Adapter, linear_layers, new_shape
 from models.families import Family
+from models.undescribed import uncalled_linears
 from planning.identity import STARTING_WEIGHTS
 from planning.plan import Plan
 
@@ -17,11 +19,16 @@ def plan_adapter(settings: Settings, model: Any, family: Family, warnings: list[
         return None
     if family.experts:
         warnings.append("Adapters go on linear layers. The routed experts and their routers stay as they are.")
+    unusable = set() if family.is_described else uncalled_linears(model.config.to_dict())
+    layers = [name for name in linear_layers(model) if name.rpartition(".")[2] not in unusable]
     if keys.path is None:
-        return Adapter(new_shape(model, family, keys, frozen), keys.dropout)
-    adapter = read_adapter(model, family, keys)
+        return Adapter(new_shape(model, family, keys, layers, frozen), keys.dropout)
+    adapter = read_adapter(model, family, keys, layers)
     for key in ("r", "alpha", "target_modules"):
-        if settings.was_typed(f"peft.{key}") and getattr(keys, key) != getattr(adapter.shape, key, None):
+        is_set = was_set(settings, f"peft.{key}", "lora") and (
+            key != "target_modules" or keys.target_modules != ["all-linear"]
+        )
+        if is_set and getattr(keys, key) != getattr(adapter.shape, key, None):
             raise UserError(f"peft.{key} has no effect, since the adapter at peft.path has its own. Remove it.")
     if inside := [name for name in adapter.shape.modules if family.part_of(f"{name}.") in frozen]:
         raise UserError(f"The adapter at peft.path changes {inside[0]}, which model.freeze names. Remove one of them.")

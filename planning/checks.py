@@ -9,7 +9,7 @@ from hydra.utils import get_object
 
 from conf.errors import UserError, unknown_key
 from conf.schema import Component, Settings, StageName
-from conf.settings import changed_from_default, is_secret
+from conf.settings import changed_from_default, is_secret, was_set
 from conf.task_keys import TASK_KEYS, GrpoKeys
 from models.families import Family
 from models.source import find_source
@@ -152,7 +152,7 @@ def _check_tuning(settings: Settings) -> None:
         raise UserError("A new projector must train whole. Do that with peft=none, then set model.path to the export.")
     if peft and peft.quantise and settings.fp8:
         raise UserError("peft=qlora holds the weights in NF4, and fp8 would round them again. Set fp8=none.")
-    if peft and settings.was_typed("train.router_bias_rate"):
+    if peft and changed_from_default("train", settings.train, ["router_bias_rate"]):
         raise UserError("train.router_bias_rate has no effect, since an adapter leaves the routers alone. Remove it.")
     if peft and peft.dropout and settings.task.target in TASK_KEYS:
         raise UserError("This task compares log-probabilities, so it trains without dropout. Remove peft.dropout.")
@@ -163,7 +163,7 @@ def _check_tuning(settings: Settings) -> None:
             f"task.max_new_tokens={keys['max_new_tokens']} leaves no room for a prompt. Raise data.max_length above it."
         )
     for key in ("clip", "clip_high") if keys["updates"] == 1 else ():
-        if settings.was_typed(f"task.{key}"):
+        if was_set(settings, f"task.{key}", "grpo"):
             raise UserError(f"task.{key} has no effect on a rollout's first update. Add task.updates=2, or remove it.")
     if settings.was_typed("data.long_rows") and settings.data.long_rows == "cut":
         raise UserError("A prompt that is too long is dropped, and never cut. Remove data.long_rows.")

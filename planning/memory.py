@@ -123,7 +123,7 @@ def estimate(work: Workload, job: Arrangement, rank: int) -> Estimate:
     )
     logits = 5 * 4 * rows * work.vocabulary * is_last  # and the four steps from them to a token
     generating = Memory(weights, 0, optimizer, size * own.all * uses_fsdp + unpacked, working, logits, cache)
-    return Estimate(max(*moments, generating, key=sum), least, sum(generating))
+    return Estimate(max(*moments, generating, key=sum), max(least, sum(generating[:4])), sum(generating))
 
 
 def _activations(work: Workload, job: Arrangement, rank: int) -> tuple[float, float, float]:

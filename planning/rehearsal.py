@@ -130,9 +130,9 @@ def _choose_length(encoder: SampleEncoder, data: DataPlan, drops_long_rows: bool
     """A shorter limit would drop rows that the real run keeps, perhaps all those with images."""
     if data.train.sources[0].parser.kind == "text":
         return _WINDOW_LENGTH
-    if data.train.sources[0].parser.kind != "chat":
+    if data.train.sources[0].parser.kind == "prompt":
         return encoder.max_length
-    longest = _USUAL_LENGTH
+    longest = _USUAL_LENGTH if data.train.sources[0].parser.kind == "chat" else _WINDOW_LENGTH
     for row in data.survey.trial_rows:
         with suppress(RowError):
             labelled = encoder.encode(data.train.read(row)).labelled

@@ -118,6 +118,12 @@ def check_start(
         raise UserError(
             f"{folder} is past this job's {recipe['the number of steps']} steps. Raise train.max_steps or train.epochs."
         )
+    is_longer = recipe["the number of steps"] > manifest.recipe["the number of steps"]
+    if is_longer and settings.task.arguments.get("cache_reference") and not manifest.position.epoch:
+        raise UserError(
+            f"{folder} has the reference's scores for only {manifest.recipe['the number of steps']} steps, since "
+            "task.cache_reference is on. Keep to that number, or start a new run."
+        )
     changes = _changes(manifest.recipe, recipe)
     is_finished = manifest.position.step == recipe["the number of steps"] == manifest.recipe["the number of steps"]
     is_of_another_folder = start.is_own and not (settings.output_dir / "metrics.jsonl").exists()

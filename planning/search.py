@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from conf.demands import Demands
 from conf.errors import UserError
 from conf.layout import Layout
 from conf.schema import Parallel, Recompute, Settings
@@ -91,7 +92,10 @@ class Search:
             1,
         )
         memory = self.budget.placement.memory_gib
-        return memory is None or estimate(self.work, whole, 0).least / 2**30 <= devices * memory
+        return (
+            memory is None
+            or estimate(replace(self.work, demands=Demands()), whole, 0).least / 2**30 <= devices * memory
+        )
 
     def _peak_of_ends(self, one: Candidate) -> float:
         return max(estimate(self.work, one.job, rank).gib for rank in {0, one.parallel.pp - 1})

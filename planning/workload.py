@@ -70,12 +70,12 @@ class Arrangement:
 
     def micro_batches(self, work: Workload) -> tuple[int, int]:
         """How many a rank runs in a step, and the tokens of one."""
-        together = work.demands.sequences_together
-        length, size = work.max_length * together, self.micro_batch_size
-        units = math.ceil(work.step_tokens / length / self.layout.dp)
-        count = max(math.ceil(units / (max(size // together, 1) if work.packs else size)), self.layout.pp)
+        together, size = work.demands.sequences_together, self.micro_batch_size
+        room = max(size, together) if work.packs else size * together
+        sequences = math.ceil(work.step_tokens / work.max_length / together / self.layout.dp) * together
+        count = max(math.ceil(sequences / room), self.layout.pp)
         count += -count % self.layout.pp if self.layout.virtual_stages > 1 else 0
-        return count, math.ceil(units / count) * length
+        return count, max(math.ceil(sequences / count), together) * work.max_length
 
 
 def read_workload(

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-from conf.errors import RunError
+from conf.errors import RunError, Stopped
 from conf.layout import Rank
 from models.building import build_skeleton, parse_config
 from parallel.shards import local
@@ -40,14 +41,19 @@ def _rehearse_rank(plan: Plan, rank: Rank) -> None:
     with joined(plan, rank) as mesh:
         stock = _stock_model(plan) if rank.index == 0 else None
         trainer = build_trainer(plan, mesh)
-        if plan.settings.checkpoint and plan.steps > 1:
+        for pause in (plan.steps - 1, None) if plan.settings.checkpoint and plan.steps > 1 else (None,):
             check = StockCheck(trainer, stock, plan.weights is not None)
-            if not run_stages(plan, trainer, [check], lambda: trainer.position.step == plan.steps - 1):
-                plan, trainer = _resumed(plan, trainer)
-        check = StockCheck(trainer, stock, plan.weights is not None)
-        run_stages(plan, trainer, [check])
+            if run_stages(plan, trainer, [check], partial(_should_stop, trainer, pause, rank)):
+                break
+            if trainer.position.step != pause:
+                raise Stopped("A signal stopped the rehearsal.")
+            plan, trainer = _resumed(plan, trainer)
         if plan.settings.exports:
             check.check_export(plan.settings.output_dir / "hf")
+
+
+def _should_stop(trainer: Trainer, pause: int | None, rank: Rank) -> bool:
+    return trainer.position.step == pause or rank.stop_requested()
 
 
 def _resumed(plan: Plan, before: Trainer) -> tuple[Plan, Trainer]:

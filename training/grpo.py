@@ -1,11 +1,13 @@
 """Group relative policy optimisation."""
 
 import json
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from hydra.utils import get_object
 
 from conf.demands import Demands
@@ -26,6 +28,9 @@ from training.tasks import Scored
 
 COMPLETIONS = "completions.jsonl"
 _LEAST_SPREAD = 1e-4
+_MOST_FLAT_STEPS = 20
+
+log = logging.getLogger("upslope")
 
 
 class _Group(NamedTuple):
@@ -53,14 +58,17 @@ class Grpo(PolicyTask):
             rollout_rows=keys.rollout_batch_size,
         )
         self.shown: list[dict[str, Any]] = []
+        self.flat_steps = 0
 
     def samples(self, conversation: Conversation, encoder: SampleEncoder) -> list[Sample]:
         """The prompt with room for its longest completion. One that leaves too little is dropped, and never cut."""
-        if conversation.columns["answer"] is None and any(reward.needs_answer for reward in self.rewards):
-            raise RowError(
-                'it has no "answer" for the reward to compare with. Name its column: data.columns.answer=NAME.'
-            )
         prompt, room = encoder.encode_prompt(conversation), self.keys.max_new_tokens
+
+        def is_too_long(answer: str) -> bool:
+            return min(len(encoder.chat.tokenizer.tokenize(text)) for text in (answer, f" {answer}")) > room
+
+        for reward in self.rewards:
+            reward.check_answer(conversation.columns["answer"], is_too_long)
         return [prompt.followed_by([0] * room, is_labelled=len(prompt.ids) + room <= encoder.max_length)]
 
     def steps(self, feed: Feed, start: Cursor) -> Iterator[Step]:
@@ -83,7 +91,12 @@ class Grpo(PolicyTask):
         return Scored(loss + keys.beta * kl, (clips, kl.detach()))
 
     def on_update(self, step: Step, result: Result) -> None:
-        if self.stage.mesh.leads_stage and self.stage.mesh.is_first_stage:
+        self.flat_steps = 0 if result.parts["reward_std"] else self.flat_steps + 1
+        if self.flat_steps == min(_MOST_FLAT_STEPS, self.means.steps) and dist.get_rank() == 0:
+            log.warning(
+                f"In {self.flat_steps} steps no group's rewards differed, so nothing was learnt. See {COMPLETIONS}."
+            )
+        if dist.get_rank() == 0:
             with (self.means.output_dir / COMPLETIONS).open("a", encoding="utf-8") as file:
                 file.writelines(
                     json.dumps({"step": result.number} | one, ensure_ascii=False) + "\n" for one in self.shown

@@ -30,7 +30,8 @@ class Progress:
         self.bar.update(self.task, completed=row["step"], description=brief)
         if row["step"] % self.log_steps == 0 or row["step"] in (1, self.steps) or "validation_loss" in row:
             line = f"step {row['step']}/{self.steps}  {brief}  grad norm {row['grad_norm']:.3g}  lr {row['lr']:.3g}"
-            line += f"  validation loss {row['validation_loss']:.4f}" if "validation_loss" in row else ""
+            scored = "reward" if "reward" in row else "loss"
+            line += f"  validation {scored} {row[f'validation_{scored}']:.4f}" if "validation_loss" in row else ""
             log.info(line, extra={"file_only": not self.bar.disable and "validation_loss" not in row})
 
     def close(self) -> None:

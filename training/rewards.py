@@ -15,7 +15,10 @@ from hydra.utils import get_object
 from conf.errors import UserError, invalid_choice
 from data.conversation import Message, RowError
 
-_NUMBER = r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,60}|(?=\.\d))(?:\.\d{1,60})?(?:/\d{1,60})?"
+_NUMBER = (
+    r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,60}|(?=\.\d))(?:\.\d{1,60})?(?:[eE][-+]?\d{1,2})?(?:/\d{1,60})?"
+)
+_PROSE = re.compile(r"(?:(?<![\\\w])[a-zA-Z]{2,30}\W{1,3}){5}|[\u4e00-\u9fff]{10}")
 _DECORATION = re.compile(r"\\(?:left|right|[!,;% ])|\\?\$|%|\^\{?\\circ\}?|\s")
 
 
@@ -34,8 +37,9 @@ class Attempt:
 
 def math_answer(attempt: Attempt) -> float:
     """The last \\boxed{...}, or else the number after ####, or else the last number."""
-    given, wanted = _final_value(attempt.text.rpartition("</think>")[2]), _marked_value(attempt.answer)
-    return float(given is not None and _canonical(given) == _canonical(attempt.answer if wanted is None else wanted))
+    text, answer = (re.sub(r"[-\u2212](\\?\$)?", "-", part) for part in (attempt.text, attempt.answer))
+    given = _final_value(text.rpartition("</think>")[2])
+    return float(given is not None and _canonical(given) == _canonical(_marked_value(answer) or answer))
 
 
 def exact_match(attempt: Attempt) -> float:
@@ -49,6 +53,8 @@ def has_format(attempt: Attempt, pattern: str = r"(<think>)?(?:(?!</?think>).)*<
 
 def length(attempt: Attempt, target: int) -> float:
     """1 up to `target` tokens, falling to 0 at twice that."""
+    if target <= 0:
+        raise ValueError("its target must be above 0")
     return min(max(2 - attempt.tokens / target, 0), 1)
 
 
@@ -60,7 +66,7 @@ class Reward:
     name: str
     weight: float
     function: Callable[[Attempt], Any]
-    needs_answer: bool
+    compares_with: Any  # the built-in function, if it needs a row's answer
 
     @classmethod
     def of(cls, entry: dict[str, Any]) -> "Reward":
@@ -81,7 +87,21 @@ class Reward:
                 f"task.rewards: {target or name} cannot be used ({error.__cause__ or error}). {advice}."
             ) from None
         name = str(name or target.rpartition(".")[2])
-        return cls(name, float(weight), partial(function, **keys), function in (math_answer, exact_match))
+        return cls(
+            name, float(weight), partial(function, **keys), function if function in (math_answer, exact_match) else None
+        )
+
+    def check_answer(self, answer: Any, is_too_long: Callable[[str], bool]) -> None:
+        """A reward that can never be earned would waste the run without a word."""
+        advice = "Name the column of the bare answer: data.columns.answer=NAME."
+        if self.compares_with and answer is None:
+            raise RowError(f'it has no "answer" for the reward {self.name} to compare with. {advice}')
+        if self.compares_with is math_answer and not _marked_value(str(answer)) and _PROSE.search(str(answer)):
+            raise RowError(
+                f"its answer is prose with no \\boxed{{}} or ####, which the reward math cannot match. {advice}"
+            )
+        if self.compares_with is exact_match and is_too_long(str(answer).strip()):
+            raise RowError(f"its answer is longer than task.max_new_tokens, so no exact match can come. {advice}")
 
     def __call__(self, attempt: Attempt) -> float:
         try:
@@ -99,7 +119,12 @@ def _marked_value(text: str) -> str | None:
         for place, character in enumerate(rest):
             if not (depth := depth + (character == "{") - (character == "}")):
                 return rest[:place]
-    after = re.match(rf"\s*\$?({_NUMBER})", text.rpartition("####")[2], re.ASCII) if "####" in text else None
+    # A number that does not end its line is a Markdown heading's.
+    after = (
+        re.match(rf"\s*\$?({_NUMBER})[.% \t\r]*(\n|$)", text.rpartition("####")[2], re.ASCII)
+        if "####" in text
+        else None
+    )
     return after[1] if after else None
 
 
@@ -109,7 +134,14 @@ def _final_value(text: str) -> str | None:
 
 
 def _canonical(value: str) -> Fraction | str:
-    value = _DECORATION.sub("", re.sub(r"\\text\{([^{}]*)\}", r"\1", value)).replace("{,}", ",").removesuffix(".")
+    value = re.sub(
+        r"(?<=\d)\s*\\text\{ *[a-zA-Z .]+\}\s*$|^\s*[a-zA-Z]\s*=", "", value
+    )  # a unit, or the unknown's name
+    value = (
+        _DECORATION.sub("", re.sub(r"\\(?:text|textbf|mathbf|mathrm)\{([^{}]*)\}", r"\1", value))
+        .replace("{,}", ",")
+        .removesuffix(".")
+    )
     value = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", value).replace("\\dfrac", "\\frac")
     if not re.fullmatch(_NUMBER, value, re.ASCII):
         return value

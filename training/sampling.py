@@ -34,7 +34,7 @@ class Sampling:
     batch_size: int = 64  # completions at once
     pack_tokens: int = 2048  # of prompts in one pass
     stays_gathered: bool = True  # False: FSDP2 gathers each layer for each token, as a model too large for that needs
-    is_complete: Callable[[list[int]], bool] = lambda ids: False  # ends a completion early
+    is_complete: Callable[[list[int]], bool] | None = None  # ends a completion early
 
 
 class Prompt(NamedTuple):
@@ -150,7 +150,7 @@ class _Writer:
     def _ended(self, pairs: list[list[float]]) -> Completion | None:
         sampling, ids = self.sampling, [int(token) for token, _ in pairs]
         end = next((place + 1 for place, token in enumerate(ids) if token in sampling.stop_ids), None)
-        if end or len(ids) == sampling.max_new_tokens or sampling.is_complete(ids):
+        if end or len(ids) == sampling.max_new_tokens or (sampling.is_complete and sampling.is_complete(ids)):
             return Completion(ids[:end], [log_prob for _, log_prob in pairs[:end]], end is not None)
         return None
 

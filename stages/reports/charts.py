@@ -64,7 +64,7 @@ def draw_curves(runs: dict[str, list[dict[str, Any]]]) -> dict[str, Markup]:
                 parts[0][0], *(values for _, values in parts), colors=COLOURS, labels=_TIMES.values(), alpha=0.8
             )
             axes.set_ylim(0, 1.2 * axes.get_ylim()[1])
-            axes.legend(ncols=3, loc="upper right", handlelength=1, columnspacing=1, borderaxespad=0)
+            axes.legend(ncols=3, loc="upper right", handlelength=1, columnspacing=1, borderaxespad=0, fontsize=8)
             _by_step(axes)
     return charts
 
@@ -72,7 +72,7 @@ def draw_curves(runs: dict[str, list[dict[str, Any]]]) -> dict[str, Markup]:
 def draw_grid(lengths: list[int], depths: list[float], scores: list[list[float]]) -> Markup:
     charts: dict[str, Markup] = {}
     with _chart(charts, "") as axes:
-        axes.pcolormesh(np.transpose(scores), cmap="RdYlGn", vmin=-0.2, vmax=1.2, edgecolors="white")
+        axes.pcolormesh(np.transpose(scores), cmap="Blues", vmin=-0.2, vmax=1.8, edgecolors="white")
         axes.set_xticks(np.arange(len(lengths)) + 0.5, [f"{length:,}" for length in lengths])
         axes.set_yticks(np.arange(len(depths)) + 0.5, [f"{depth:.0%}" for depth in depths])
         axes.set(xlabel="tokens", ylabel="depth", ylim=(len(depths), 0))
@@ -98,8 +98,8 @@ def styled() -> Any:
 @contextmanager
 def _chart(charts: dict[str, Markup], title: str) -> Iterator[Any]:
     with styled():
-        figure = Figure((4, 2.3))
-        yield figure.add_axes((0.16, 0.19, 0.81, 0.74))
+        figure = Figure((3.4, 2.1))
+        yield figure.add_axes((0.19, 0.2, 0.77, 0.72))
         charts[title] = to_svg(figure)
 
 

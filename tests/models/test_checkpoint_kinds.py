@@ -13,11 +13,13 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from data.order import Cursor
+from models.builtin_tokenizer import write_builtin_tokenizer
 from models.processing import load_encoder
 from stages.train import build_trainer, run_stages
 from tests.models.test_weights import assert_same, edited, load_and_export, stored
 from tests.support.jobs import on_ranks, plan_for
 from tests.support.tiny_models import CLIP, load_stock
+from tests.support.tuning import record_updates
 
 
 @pytest.fixture
@@ -150,3 +152,22 @@ def test_neva_trains_a_new_projector_alone_and_is_a_stock_llava(model_folder, cl
     places = batch.label_places[: batch.label_counts[0]]
     expected = llava(**inputs).logits[0].log_softmax(-1)[places, inputs["input_ids"][0, places + 1]]
     torch.testing.assert_close(log_probs, expected.repeat(2), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("phimoe", "peft=none"), ("mamba", "peft=qlora")])
+def test_unusual_undescribed_models(plan, tmp_path, kind, options):
+    """transformers renames the first one's tensors. The second reads a linear layer's weight without calling it."""
+    folder, sizes = (
+        tmp_path / "model",
+        {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 351},
+    )
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 4} if kind == "phimoe" else {}
+    write_builtin_tokenizer(folder, {})
+    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes)).save_pretrained(
+        folder
+    )
+    job = plan(folder, options, "train.max_steps=2", "data.max_length=64")
+    _, update = record_updates(job)
+    assert all(gradient.any() for name, gradient in update["gradients"].items() if "lora" in name)
+    assert update["gradients"].keys() == update["weights"].keys()
+    assert stored(job.settings.output_dir / "hf").keys() == stored(folder).keys()

@@ -53,7 +53,7 @@ def test_presets_plan_offline(plan, preset):
 
 @pytest.mark.parametrize("recipe", [name for name in options_of("experiment") if "sharegpt4v" not in name])
 def test_each_recipe_fits_its_hardware(plan, recipe):
-    assert plan(f"experiment={recipe} data.path=null data.subset=null").sizing.fits
+    assert plan(f"experiment={recipe}").sizing.fits
 
 
 def test_rollouts_count_the_gathered_weights_and_the_cache(plan):

@@ -205,6 +205,7 @@ def test_a_pair_that_loses_an_answer_is_dropped_whole(plan, tmp_path):
         ("task=grpo", "no room for a prompt"),
         (f"{GRPO} task.clip=0.3", "Add task.updates=2"),
         (f"{GRPO} task.rewards=[maths]", "Did you mean task.rewards=math"),
+        (f"{GRPO} task.rewards=[exact] data.columns.answer=rejected", "no exact match can come"),
         (f"{GRPO} task.rewards=[length]", "missing a required argument: 'target'"),
         (f"{GRPO} task.rewards=[{{_target_:no.where}}]", "PYTHONPATH"),
         (f"{GRPO} task.rewards=[exact] data.columns.answer=null", 'row 1.*no "answer"'),
