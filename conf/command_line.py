@@ -61,6 +61,8 @@ def prepare_arguments(arguments: list[str]) -> list[str]:
     parsed = get_args_parser().parse_intermixed_args(arguments)
     if parsed.shell_completion:
         return arguments
+    if parsed.config_dir and (own := str(Path(parsed.config_dir).expanduser().absolute())) not in sys.path:
+        sys.path.append(own)  # for the user's own _target_s; last, so that it hides no library
     flags = [argument for argument in arguments if argument not in parsed.overrides]
     return [_prepare_override(override, parsed.multirun) for override in parsed.overrides] + flags
 

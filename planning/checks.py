@@ -11,6 +11,7 @@ from conf.errors import UserError, unknown_key
 from conf.schema import Component, Settings, StageName
 from conf.settings import changed_from_default, is_secret, was_set
 from conf.task_keys import TASK_KEYS, GrpoKeys
+from data.rewards import Reward
 from models.families import Family
 from models.source import find_source
 from ops.registry import check_choices
@@ -158,6 +159,9 @@ def _check_tuning(settings: Settings) -> None:
         raise UserError("This task compares log-probabilities, so it trains without dropout. Remove peft.dropout.")
     if TASK_KEYS.get(settings.task.target) is not GrpoKeys:
         return
+    rewards = [Reward.of(entry) for entry in GrpoKeys(**keys).rewards]
+    if len({reward.name for reward in rewards}) < len(rewards):
+        raise UserError("task.rewards has two of one name. Give one a _target_, and a name of its own.")
     if keys["max_new_tokens"] >= settings.data.max_length:
         raise UserError(
             f"task.max_new_tokens={keys['max_new_tokens']} leaves no room for a prompt. Raise data.max_length above it."

@@ -3,14 +3,12 @@
 import json
 import shutil
 import subprocess
-import sys
-import zipfile
 
 import pytest
 import yaml
 
 from data import demo
-from tests.support.jobs import ROOT, command, offline_environment, read_metrics
+from tests.support.jobs import command, install_wheel, read_metrics
 from tests.support.reference import stock_processor
 from tests.support.tiny_models import load_stock
 
@@ -89,16 +87,12 @@ def test_a_sweep_with_chinese_and_spaced_paths(model_folder, corpus, tmp_path):
 
 
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT], check=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"upslope"}
-    subprocess.run([*pip, "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel], check=True)
+    program, env = install_wheel(tmp_path)
     (tmp_path / "ops.py").write_text("raise SystemExit('a file in the working folder was imported')")
     result = subprocess.run(
-        [tmp_path / "site" / "bin" / "upslope", "train.max_steps=2", "parallel=tp2", "hardware=cpu", "output_dir=run"],
+        [program, "train.max_steps=2", "parallel=tp2pp2", "hardware=cpu", "output_dir=run"],
         cwd=tmp_path,
-        env=offline_environment(tmp_path) | {"PYTHONPATH": str(tmp_path / "site")},
+        env=env,
         capture_output=True,
         text=True,
     )

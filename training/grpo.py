@@ -18,11 +18,11 @@ from data.conversation import Conversation, RowError
 from data.dataset import Row
 from data.feed import Feed, Step
 from data.order import Cursor
+from data.rewards import Attempt, Reward
 from data.samples import RowSize, Sample, SampleEncoder
 from ops.predictions import Predictions
 from training.callbacks import Result
 from training.policy import PolicyTask
-from training.rewards import Attempt, Reward
 from training.sampling import Completion, Prompt, Sampling
 from training.tasks import Scored
 
@@ -47,8 +47,6 @@ class Grpo(PolicyTask):
     def __init__(self, **given: Any) -> None:
         self.keys = keys = GrpoKeys(**given)
         self.rewards = [Reward.of(entry) for entry in keys.rewards]
-        if len({reward.name for reward in self.rewards}) < len(self.rewards):
-            raise UserError("task.rewards has two of one name. Give one a _target_, and a name of its own.")
         self.demands = Demands(
             figures=("clip_share", "kl")[: 1 + bool(keys.beta)],
             updates=keys.updates,

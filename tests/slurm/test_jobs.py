@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.support.jobs import ROOT, command, offline_environment
+from tests.support.jobs import ROOT, command, install_wheel, offline_environment
 from tests.support.slurm import wait_until
 from tests.support.survival import SLOWLY, assert_same_run, job_options, start, steps_logged
 
@@ -124,3 +124,29 @@ def test_tasks_that_srun_starts_join_in_one_folder(cluster, job, local_run, tmp_
     assert result.returncode == 0, result.stderr
     (run,) = tmp_path.glob("outputs/*")
     assert_same_run(run, local_run)
+
+
+@pytest.mark.slow
+def test_the_wheel_submits_a_users_own_experiment_and_evaluates_it(cluster, tmp_path):
+    (tmp_path / "own/experiment").mkdir(parents=True)
+    (tmp_path / "own/mine.py").write_text("def long_words(attempt):\n    return len(attempt.text)\n")
+    recipe = "# @package _global_\ndefaults: [{override /task: grpo}]\ntask: {rewards: [{_target_: mine.long_words}]}\n"
+    (tmp_path / "own/experiment/wordy.yaml").write_text(recipe)
+    options = ["experiment=wordy", "train.max_steps=2", "stages=[train,export,evaluate,generate]", "output_dir=run"]
+    options += ["cluster=slurm", "cluster.nodes=2", "cluster.wait=true", "--config-dir", "own"]
+    program, env = install_wheel(tmp_path)
+    result = subprocess.run(
+        [program, *options],
+        cwd=tmp_path,
+        env=env | cluster.env | {"PYTHONPATH": env["PYTHONPATH"]},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = (tmp_path / "run/report.html").read_text()
+    assert all(
+        text in report for text in ("Reward long words", "needle_en_1", "Generations", "upslope experiment=wordy")
+    )
+    result = command("stages=[generate]", "generate.prompts=again", *options[3:7], cwd=tmp_path, env=cluster.env)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "again" in (tmp_path / "run/generations.jsonl").read_text()

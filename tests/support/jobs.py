@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import torch
@@ -45,6 +46,16 @@ def command(*arguments, cwd, env=None, **options):
 
 def offline_environment(folder):
     return os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "empty_cache")}
+
+
+def install_wheel(folder):
+    """The `upslope` command of a wheel that is built from the checkout, and its environment."""
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", folder, ROOT], check=True)
+    (wheel,) = folder.glob("*.whl")
+    assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"upslope"}
+    subprocess.run([*pip, "install", "--no-deps", "--no-index", "--target", folder / "site", wheel], check=True)
+    return folder / "site/bin/upslope", offline_environment(folder) | {"PYTHONPATH": str(folder / "site")}
 
 
 def plan_for(folder, *overrides):

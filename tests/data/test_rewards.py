@@ -1,7 +1,7 @@
 import pytest
 
 from data.conversation import RowError
-from training.rewards import Attempt, Reward
+from data.rewards import Attempt, Reward
 
 
 def score(entry, text, answer="", tokens=1):
@@ -49,4 +49,4 @@ def gives(attempt, value):
 @pytest.mark.parametrize("value", [None, float("nan"), "1"])
 def test_a_reward_must_be_a_number(value):
     with pytest.raises(RowError, match="finite number"):
-        score({"_target_": "tests.training.test_rewards.gives", "value": value}, "")
+        score({"_target_": "tests.data.test_rewards.gives", "value": value}, "")
