@@ -1,0 +1,83 @@
+"""The docs' commands plan, their keys exist, and their links lead somewhere."""
+
+import json
+import re
+import shlex
+
+import pytest
+from PIL import Image
+
+from conf.reference import write_reference
+from conf.settings import known_keys
+from conf.task_keys import TASK_KEYS
+from planning.checks import check_settings
+from tests.support.jobs import ROOT, compose_settings, plan_for
+from tests.support.tuning import write_pairs
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def commands():
+    for page in PAGES:
+        for block in page.read_text().split("```")[1::2]:
+            job = re.search(r'JOB="(.*)"', block)
+            for line in re.findall(r"(?m)^(?:python train.py|upslope) (.*)", block.replace("\\\n", "")):
+                if not re.search(r"(^| )(-m|--config-dir) ", line):  # sweeps and own folders have tests of their own
+                    yield line.replace("$JOB", job[1] if job else "").partition(" #")[0].strip()
+
+
+def test_the_key_reference_is_current_and_whole():
+    page = write_reference()
+    assert (ROOT / "docs/keys.md").read_text() == page
+    leaves = {key for key in known_keys() if not any(other.startswith(f"{key}.") for other in known_keys())}
+    assert {key for key in leaves if f"`{key}`" not in page and "mixture" not in key} == {
+        "model.name",
+        "model.architecture",
+        "ops_implementation.preset",
+    }
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_keys_and_links(page):
+    text = page.read_text()
+    keys = {
+        *known_keys(),
+        "task.attend_across_documents",
+        *(k for one in TASK_KEYS.values() for k in known_keys(one, "task.")),
+    }
+    named = re.findall(
+        r"`((?:model|data|train|parallel|task|peft|hardware|evaluate|generate|observe|cluster)\.\w+)[`=]", text
+    )
+    theirs = {"model.model_path", "data.train_path", "data.source_name", "train.dyn_bsz", "train.py", "train.log", "model.NAME"}
+    assert set(named) <= keys | theirs
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", linked.read_text()) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", line.lower()).replace(" ", "-") for line in headings]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", sorted(set(commands())))
+def test_each_command_dry_runs(line, model_folder, tmp_path):
+    """With small files in place of the reader's own."""
+    (tmp_path / "coco/train2017").mkdir(parents=True)
+    Image.new("RGB", (64, 64)).save(picture := tmp_path / "coco/train2017/a.png")
+    rows = [{"instruction": "1 + 1?", "output": "2", "answer": "2"}]
+    rows = [rows[0] | {"image": "coco/train2017/a.png"}] if re.search("sharegpt4v|neva", line) else rows
+    rows = [{"text": "12" * 9000}] if "pretrain" in line else rows
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    own = {
+        "data.path": write_pairs(tmp_path) if "dpo" in line else tmp_path / "rows.json",
+        "data.image_root": tmp_path / "coco",
+        "model.path": "org/name" if re.search(r"\b(model|experiment)=", line) else model_folder("qwen3"),
+        "generate.images": picture,
+        "output_dir": tmp_path,
+    }
+    words = [
+        word for word in shlex.split(line) if word != "..." and not re.match("rehearse|checkpoint.(resume|load)", word)
+    ]
+    options = [f"{key}={own[key]}" if (key := word.partition("=")[0]) in own else word for word in words]
+    settings = compose_settings(*options, "dry_run=true")
+    check_settings(settings)
+    assert "train" not in settings.stages or plan_for(tmp_path, *options, "dry_run=true").sizing.fits
