@@ -48,4 +48,4 @@ lint: setup
 	$(BIN)/lint-imports
 
 benchmark: setup
-	$(BIN)/python -m benchmarks.sft_against_trl $(DATA)
+	$(BIN)/python -m benchmarks.speed $(DATA) $(PAIRS)

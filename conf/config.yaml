@@ -97,6 +97,7 @@ train:
   precision: auto  # bf16 (with fp32 master weights) on accelerators, fp32 on a CPU
   recompute: auto  # none, vision, selective or full; auto: vision where a tower trains
   recompute_every: 1  # with selective or full: only every Nth decoder layer
+  compile: false  # true: torch.compile fuses each decoder layer's norms and dense MLP
   router_bias_rate: 0.001  # DeepSeek-V3's step for evening out its experts' load
   max_grad_norm: 1.0  # null: no clipping
   deterministic: false

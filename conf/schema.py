@@ -216,6 +216,7 @@ class Train(Section):
     precision: Literal["auto", Precision]
     recompute: Annotated[Literal["auto", Recompute], BeforeValidator(switch_to_recompute)]
     recompute_every: Count
+    compile: bool
     router_bias_rate: NonNegative
     max_grad_norm: Positive | None
     deterministic: bool

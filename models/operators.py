@@ -88,6 +88,7 @@ def _rebind(module: nn.Module, functions: dict[str, Any]) -> None:
     module.forward = types.MethodType(forward, module)
 
 
+@torch.compiler.disable  # it loops over each pack's own lengths
 def _attend(
     kernel: Any,
     module: nn.Module,
@@ -134,9 +135,17 @@ def _is_gated(mlp: nn.Module) -> bool:
 
 
 def _mlp(kernel: Any, module: Any, hidden: Tensor) -> Any:
-    if hasattr(module, "gate_up_proj"):
-        return module.down_proj(kernel(*module.gate_up_proj(hidden).chunk(2, -1)))
-    return module.down_proj(kernel(module.gate_proj(hidden), module.up_proj(hidden)))
+    def finish(gate: Tensor, up: Tensor) -> Any:
+        return module.down_proj(kernel(gate, up))
+
+    is_fused = hasattr(module, "gate_up_proj")
+    halves = (
+        module.gate_up_proj(hidden).chunk(2, -1) if is_fused else (module.gate_proj(hidden), module.up_proj(hidden))
+    )
+    # Recomputation stops at the last product's input. So this keeps half as much, and repeats no matrix product.
+    if torch.is_grad_enabled() and not vars(module.down_proj).keys() & {"product", "low_rank"}:
+        return checkpoint(finish, *halves, use_reentrant=False, preserve_rng_state=False)
+    return finish(*halves)
 
 
 def _rotate(kernel: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -50,16 +50,19 @@ KERNELS: dict[str, list[Kernel]] = {
     ],
     "rms_norm_implementation": [
         Kernel("eager", "eager.pointwise.rms_norm"),
+        Kernel("lean", "portable.pointwise.rms_norm"),
         Kernel("npu", "npu.pointwise.rms_norm", ("npu",)),
         Kernel("liger_kernel", "cuda.liger.rms_norm", ("cuda",), limits.liger),
     ],
     "rotary_pos_emb_implementation": [
         Kernel("eager", "eager.pointwise.rotate"),
+        Kernel("lean", "portable.pointwise.rotate"),
         Kernel("npu", "npu.pointwise.rotate", ("npu",), limits.npu_rotary),
         Kernel("liger_kernel", "cuda.liger.rotate", ("cuda",), limits.liger_rotary),
     ],
     "swiglu_mlp_implementation": [
         Kernel("eager", "eager.pointwise.swiglu"),
+        Kernel("lean", "eager.pointwise.swiglu", misfit=limits.silu_only),  # as any but eager's, it is recomputed
         Kernel("npu", "npu.pointwise.swiglu", ("npu",), limits.silu_only),
         Kernel("liger_kernel", "cuda.liger.swiglu", ("cuda",), limits.liger_swiglu),
     ],

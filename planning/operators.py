@@ -43,9 +43,11 @@ def choose_operators(settings: Settings, found: Found, model: Traits | None) -> 
         is_used, safe = model is None or model.uses(key), portable_kernel(key)
         if model is None:
             safe = safe if key == "attn_implementation" else KERNELS[key][0]
+            safe = KERNELS[key][0] if safe.name == "lean" else safe
             reason = None if kernel.name in ("eager", safe.name) else "the family has no description"
         else:
             reason = kernel.misfit(model, found) if kernel.misfit and is_used else None
+            safe = KERNELS[key][0] if safe.misfit and safe.misfit(model, found) else safe
         if reason:
             kernel = safe
             if _is_asked_by_key(settings, key):
@@ -58,7 +60,7 @@ def choose_operators(settings: Settings, found: Found, model: Traits | None) -> 
 
 
 def portable_kernel(key: str) -> Kernel:
-    """It fits every model and every device."""
+    """It runs on every device."""
     kernel = find_kernel(key, read_option("ops_implementation", "portable")[key], "cpu")
     assert kernel is not None
     return kernel
