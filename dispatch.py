@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 from omegaconf import DictConfig, OmegaConf
 
-from conf.environment import added_environment
-from conf.errors import RunError, Stopped, UserError
+from conf.environment import added_environment, is_submitted
+from conf.errors import Abandoned, RunError, Stopped, UserError
 from conf.schema import Settings
 from conf.settings import read_settings, write_settings
 from conf.task_keys import TASK_KEYS, GrpoKeys
@@ -27,8 +27,8 @@ from ops.npu.diagnosis import allow_torch_npu
 from planning.checks import check_component, check_settings, with_ranks
 from planning.hardware import Placement, place
 from planning.resume import find_start, holds_a_run
+from stages.commands import note_command
 from stages.folder import InUse, claimed, read_status, scratch_folder
-from stages.reports import note_command
 from stages.status import LIVE, is_this_job, record, record_failure, run_recorded
 
 _SLOW_IMPORTS = ("torch.distributed.pipelining", "transformers.modeling_utils", "transformers.processing_utils")
@@ -77,7 +77,7 @@ def follow(job: Job, output_dir: Path) -> None:
 
 
 def _run_as_rank(settings: Settings, seat: Seat, submitted: bool) -> None:
-    if settings.dry_run or settings.rehearse or not settings.needs_ranks:
+    if settings.is_trial or not settings.needs_ranks:
         if seat.index == 0:
             _lead_ranks(settings, seat, LocalLauncher())
         return
@@ -120,7 +120,7 @@ def _requeueing(settings: Settings, leads: bool) -> Iterator[None]:
     try:
         yield
     except Stopped as stop:
-        if os.environ.get("SUBMITIT_EXECUTOR") != "slurm" or settings.checkpoint is None:
+        if os.environ.get("SUBMITIT_EXECUTOR") != "slurm" or not settings.checkpoint or isinstance(stop, Abandoned):
             raise
         if leads:
             print(stop, flush=True)
@@ -134,7 +134,7 @@ def _requeueing(settings: Settings, leads: bool) -> Iterator[None]:
 
 
 def _lead(settings: Settings, launcher: Any) -> Job | None:
-    is_trial, submits = settings.dry_run or settings.rehearse, isinstance(launcher, SlurmLauncher)
+    is_trial, submits = settings.is_trial, isinstance(launcher, SlurmLauncher)
     if not settings.needs_ranks:
         if submits:
             raise UserError(
@@ -176,7 +176,7 @@ def _plan_and_launch(
     plan, inspection = plan_job(settings, placement, scratch, writes)
     layout = plan.placement.layout if plan else placement.layout
     folder = settings.output_dir / "slurm" / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
-    request = Request("upslope", placement.device, layout, folder)
+    request = Request(placement.device, layout, folder)
     if settings.rehearse and plan:
         rehearse(plan, scratch, launcher.launch)
     elif isinstance(launcher, SlurmLauncher) and settings.dry_run:
@@ -217,7 +217,7 @@ def _owning(settings: Settings) -> Iterator[None]:
         and not slurm_commands.has_ended(state)
     ):
         raise InUse(f"{settings.output_dir} is in use by job {job} ({state}). Cancel it, or choose another output_dir.")
-    with claimed(settings, _HANDOVER_SECONDS if "SUBMITIT_EXECUTOR" in os.environ else 0):
+    with claimed(settings, _HANDOVER_SECONDS if is_submitted() else 0):
         if "train" in settings.stages:
             find_start(settings, warn=lambda _: None)  # the plan repeats this, and shows the warnings
         yield

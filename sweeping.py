@@ -1,6 +1,5 @@
 """Runs a sweep's jobs so that a bad one loses no other, and ends the sweep with its table and an exit status."""
 
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 import dispatch
+from conf.environment import is_submitted
 from conf.errors import RunError, Stopped
 from conf.settings import read_settings
 from launchers.slurm import Job
@@ -31,7 +31,7 @@ def run_in_sweep(config: DictConfig, overrides: Sequence[str], output_dir: Path)
         stop.exit()  # the signal was for the whole sweep
     except RunError as error:
         record_failure(output_dir, error)
-        if "SUBMITIT_EXECUTOR" in os.environ:
+        if is_submitted():
             dispatch.end_task(error)  # Hydra's launcher would let Slurm call the job a success
         _note_failure(error, output_dir)
 

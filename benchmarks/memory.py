@@ -25,7 +25,8 @@ from launchers.local import LocalLauncher
 from planning.hardware import place
 from planning.plan import Plan
 from planning.planner import make_plan
-from stages.train import build_trainer, joined
+from stages.train import joined
+from stages.trainer import build_trainer
 
 TOLERANCE = 0.1
 MIB = 2**20

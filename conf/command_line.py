@@ -13,8 +13,8 @@ from hydra.errors import CompactHydraException, HydraException, MissingConfigExc
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from conf.errors import RunError, UserError, full_disk, invalid_choice, unknown_key
-from conf.settings import is_secret, known_keys
+from conf.errors import RunError, UserError, full_disk, invalid_choice
+from conf.settings import is_secret, known_keys, unknown_setting
 from conf.task_keys import TASK_KEYS
 from conf.windows import accept_windows_files
 
@@ -81,9 +81,7 @@ def explain_hydra_error(error: Exception) -> UserError:
         owners = [target.split(".")[1] for target, keys in TASK_KEYS.items() if key in known_keys(keys, "task.")]
         if owners:
             return UserError(f"{key} has no effect in this job. Add task={' or task='.join(owners)}, or remove it.")
-        return unknown_key(
-            key, known_keys() + [key for keys in TASK_KEYS.values() for key in known_keys(keys, "task.")]
-        )
+        return unknown_setting(key)
     cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
     return UserError(message + cause)
 
@@ -105,6 +103,8 @@ def _prepare_override(override: str, sweep: bool) -> str:
         raise UserError(f"{name}=null is not valid. Choose an option that --help lists, or set {name}.path.")
     if name in _PATH_GROUPS and re.search(r"[/.~]", value):
         raise UserError(f"{name}= chooses a preset by name. Did you mean {name}.path={value}?")
+    if name in ("hardware", "hardware.env") and re.match(r"\s*\{.*\w", value):  # it may hold a secret
+        raise UserError(f"Set each key of {name} by itself, as in hardware.env.NAME=VALUE.")
     if _FREE_KEY.match(name):
         key = f"++{name}"
         variable = name.removeprefix("hardware.env.")

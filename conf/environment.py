@@ -1,4 +1,4 @@
-"""Brings `hardware.env` into force. The user's own variables win."""
+"""The process's environment variables. The user's own win over `hardware.env`."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -19,3 +19,8 @@ def added_environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 def overruled_variables(variables: Mapping[str, str]) -> list[str]:
     return [name for name, value in variables.items() if os.environ.get(name, value) != value]
+
+
+def is_submitted() -> bool:
+    """Whether Submitit has started this process."""
+    return "SUBMITIT_EXECUTOR" in os.environ

@@ -42,6 +42,10 @@ class Stopped(RunError):
         raise SystemExit(self.exit_code) from None
 
 
+class Abandoned(Stopped):
+    """The work has no checkpoints, so a requeued job would only begin it again."""
+
+
 def full_disk(error: Exception) -> RunError | None:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return RunError(f"The disk is full ({error}). Any checkpoints are whole. Make room, and repeat the command.")

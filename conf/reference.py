@@ -13,7 +13,18 @@ from conf.settings import CONFIG_DIR
 from conf.task_keys import TASK_KEYS
 from conf.values import Section
 
-_GROUPS = ("ops_implementation/auto", "fp8/hybrid", "checkpoint/default", "cluster/slurm", "task/pretrain", "task/dpo", "task/grpo", "peft/lora", "optimizer/adamw", "scheduler/wsd")
+_GROUPS = (
+    "ops_implementation/auto",
+    "fp8/hybrid",
+    "checkpoint/default",
+    "cluster/slurm",
+    "task/pretrain",
+    "task/dpo",
+    "task/grpo",
+    "peft/lora",
+    "optimizer/adamw",
+    "scheduler/wsd",
+)
 _NAMES = {int: "integer", float: "number", str: "text", bool: "true, false", NoneType: "null", Path: "path", Any: "any"}
 _LINE = re.compile(r"( *)(\w+):(?: +(.*?))?(?:  # (.*))?")
 _INTERNAL = ("hydra", "defaults", "_recursive_", "preset", "name", "architecture")

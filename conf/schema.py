@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from hydra.utils import instantiate
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 from conf.stage_keys import Evaluate, Generate
@@ -13,6 +12,7 @@ from conf.values import (
     RESUME_KEYWORDS,
     Beta,
     Column,
+    Component,
     Count,
     DataFormat,
     DataPaths,
@@ -38,21 +38,6 @@ StageName = Literal["prepare", "train", "export", "evaluate", "generate"]
 Part = Literal["vision", "projector", "language"]
 Precision = Literal["fp32", "bf16"]
 Recompute = Literal["none", "vision", "selective", "full"]
-
-
-class Component(Section):
-    """Something built from a `_target_`. Its other keys are that target's arguments."""
-
-    model_config = ConfigDict(extra="allow")
-    target: str = Field(alias="_target_")
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"target", "_recursive_"}, exclude_unset=True)
-
-    def bind(self) -> Any:
-        """The target with its configured arguments filled in, ready to be called."""
-        return instantiate(self.model_dump(by_alias=True, exclude_unset=True), _partial_=True, _convert_="all")
 
 
 def _with_valid_keys(task: Component) -> Component:
@@ -316,6 +301,10 @@ class Settings(Section):
     @property
     def typed_keys(self) -> list[str]:
         return [override.partition("=")[0].lstrip("+") for override in self._overrides]
+
+    @property
+    def is_trial(self) -> bool:
+        return self.dry_run or self.rehearse
 
     @property
     def inspects(self) -> bool:

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from conf.environment import is_submitted
 from conf.errors import UserError, invalid_choice, unknown_key
 from conf.schema import Reading, Settings
 from conf.task_keys import TASK_KEYS
@@ -26,7 +27,7 @@ _LOGIN_IN_URL = re.compile(r"://[^/\s]*@")
 
 def _slurm_job_or(timestamp: str) -> str:
     """Tasks that srun starts each have their own clock, and a requeued job must find its folder again."""
-    if "SUBMITIT_EXECUTOR" in os.environ:
+    if is_submitted():
         return timestamp  # Hydra brings the submitter's along
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1 and not (
         "SLURM_JOB_ID" in os.environ and "TORCHELASTIC_RUN_ID" in os.environ
@@ -89,9 +90,9 @@ def changed_from_default(name: str, section: Section, keys: Iterable[str]) -> li
     return [key for key in keys if getattr(section, key) != _read_defaults()[name][key]]
 
 
-def default_reading(**changes: Any) -> Reading:
+def default_reading() -> Reading:
     """For a file that is not the training data."""
-    return Reading(**{key: _read_defaults()["data"][key] for key in Reading.model_fields} | changes)
+    return Reading(**{key: _read_defaults()["data"][key] for key in Reading.model_fields})
 
 
 def was_set(settings: Settings, key: str, option: str) -> bool:
@@ -149,6 +150,10 @@ def known_keys(section: type[Section] = Settings, prefix: str = "") -> list[str]
     return keys
 
 
+def unknown_setting(key: str) -> UserError:
+    return unknown_key(key, known_keys() + [key for keys in TASK_KEYS.values() for key in known_keys(keys, "task.")])
+
+
 def _explain(problem: Any) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str) and "[" not in part)
     if problem["loc"][-1] == "[key]" and problem["type"] == "literal_error":
@@ -158,9 +163,7 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "missing" and key.startswith("data.mixture."):
         return f"Each source of data.mixture needs a {problem['loc'][-1]}, as in [{{path:a.json,weight:3}}]."
     if problem["type"] == "extra_forbidden":
-        return str(
-            unknown_key(key, known_keys() + [f"task.{n}" for keys in TASK_KEYS.values() for n in keys.model_fields])
-        )
+        return str(unknown_setting(key))
     if problem["type"] == "literal_error":
         return str(invalid_choice(key, problem["input"], _choices(problem["ctx"]["expected"])))
     if problem["type"] == "missing":

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
+from hydra.utils import instantiate
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -112,3 +113,18 @@ SbatchText = Annotated[EnvironmentValue, AfterValidator(_one_line)]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Component(Section):
+    """Something built from a `_target_`. Its other keys are that target's arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    target: str = Field(alias="_target_")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"target", "_recursive_"}, exclude_unset=True)
+
+    def bind(self) -> Any:
+        """The target with its configured arguments filled in, ready to be called."""
+        return instantiate(self.model_dump(by_alias=True, exclude_unset=True), _partial_=True, _convert_="all")

@@ -1,30 +1,29 @@
-"""Loads lm-eval's own task definitions, with their data from the hub or from a local folder."""
+"""Loads lm-eval's own task definitions, and checks what would otherwise fail after training."""
 
-import json
+import itertools
 import logging
 import re
-from collections.abc import Iterator
+from contextlib import AbstractContextManager, redirect_stderr
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
 import datasets
 import lm_eval.tasks
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._yaml_loader import load_yaml
 
+from conf.environment import added_environment
 from conf.errors import UserError, nearest
-from conf.settings import default_reading
 from conf.stage_keys import Evaluate
-from data.conversation import RowError
-from data.files import kind_of
-from data.parser import Parser
-from data.sources.stream import Stream
 from evaluation import running_code
+from evaluation.local_data import LocalData
 
 # Plain names, each with lm-eval's name and folder. Reading all its folders takes ten seconds.
 _PLAIN = {name: (name, name) for name in ("mmlu", "gsm8k", "bbh", "cmmlu", "humaneval", "hellaswag", "agieval")}
 _PLAIN |= {"ceval": ("ceval-valid", "ceval"), "boolq": ("boolq", "super_glue/boolq")}
-_SHARD = re.compile(r"-\d+(-of-\d+.*)?$")
+_GENERATION_KEYS = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
 
 
 def find_tasks(keys: Evaluate) -> tuple[Any, list[str]]:
@@ -50,7 +49,8 @@ def load_tasks(keys: Evaluate) -> tuple[Any, list[Any]]:
     loaded = []
     for name in names:
         try:
-            found = manager._load_spec(name)
+            with allowing_code(keys):
+                found = manager._load_spec(name)
         except UserError:
             raise
         except Exception as error:  # the hub's client, datasets and the tasks' own code each raise their own kinds
@@ -60,11 +60,46 @@ def load_tasks(keys: Evaluate) -> tuple[Any, list[Any]]:
     return manager, loaded
 
 
+def allowing_code(keys: Evaluate) -> AbstractContextManager[None]:
+    return added_environment({"HF_ALLOW_CODE_EVAL": "1"} if keys.run_code else {})
+
+
+def check_tasks(keys: Evaluate) -> None:
+    manager, loaded = load_tasks(keys)
+    for name, task in manager.load(loaded)["tasks"].items():
+        if lacking := normalize_gen_kwargs(task.config.generation_kwargs or {}).keys() - _GENERATION_KEYS:
+            raise UserError(f"evaluate.tasks: {name} generates with {min(lacking)}, which Upslope lacks. Remove it.")
+        if keys.data_dir and task.OUTPUT_TYPE == "multiple_choice" and not task.config.process_results:
+            _check_choices(name, task, keys.limit)
+        shots = task.config.num_fewshot
+        task.set_config("num_fewshot", (shots or 0) if keys.shots is None or shots == 0 else keys.shots)
+        try:
+            with redirect_stderr(StringIO()):  # its progress bar
+                task.build_all_requests(limit=1)
+        except Exception as error:  # the tasks' own code raises its own kinds
+            raise UserError(
+                f"evaluate.tasks: {name} cannot make a prompt ({repr(error)[:300]}). "
+                "Lower evaluate.shots, or check its files' columns."
+            ) from None
+
+
+def _check_choices(name: str, task: Any, limit: int | None) -> None:
+    """lm-eval would count such a row as answered wrongly."""
+    for number, row in enumerate(itertools.islice(task.eval_docs, limit), 1):
+        choices, right = task.doc_to_choice(row), (task.doc_to_text if task.multiple_input else task.doc_to_target)(row)
+        allowed = [*choices, *range(len(choices))] if isinstance(choices, list) else []
+        if not all(one in allowed for one in (right if isinstance(right, list) else [right])):
+            raise UserError(
+                f"evaluate.data_dir: in row {number:,} of {name}, the answer {right!r} is not one of a list of choices "
+                f"({repr(choices)[:200]}). Give the file the hub's columns, with lists spelt as JSON."
+            )
+
+
 class _Factory(TaskFactory):
     def __init__(self, keys: Evaluate) -> None:
         super().__init__(meta=None)
         self.keys = keys
-        self.readers: dict[Path, str | None] = {}  # the subset that each file was taken for
+        self.local = LocalData(keys)
 
     def _load_full_config(self, entry: Any, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
         written = load_yaml(entry.yaml_path, resolve_func=False) if entry.yaml_path else {}
@@ -79,49 +114,8 @@ class _Factory(TaskFactory):
             config = super()._load_full_config(entry, overrides)
         has_own_files = "data_files" in (config.get("dataset_kwargs") or {}) or "custom_dataset" in config
         if self.keys.data_dir and not has_own_files and not Path(config.get("dataset_path") or "").exists():
-            config["custom_dataset"] = lambda **_: self._read(config)
+            config["custom_dataset"] = lambda **_: self.local.read(config)
         return dict(config)
-
-    def _read(self, config: dict[str, Any]) -> datasets.DatasetDict:
-        assert self.keys.data_dir is not None
-        path, subset, root = config["dataset_path"], config.get("dataset_name"), self.keys.data_dir
-        folders = [root / name for name in (path, Path(path).name, re.split("[_-]", config["task"])[0])]
-        folder = next((folder for folder in folders if folder.is_dir()), folders[1])
-        wanted = [config.get(f"{kind}_split") for kind in ("test", "validation", "fewshot", "training")]
-        files = {split: sorted(_find_files(folder, subset, split)) for split in wanted if split}
-        scored = wanted[0] or wanted[1]
-        shots = config.get("num_fewshot") if self.keys.shots is None else self.keys.shots
-        for split in (scored, *[wanted[2] or wanted[3] or scored] * bool(shots)):
-            # One file with no subset in its name must not stand for each of a benchmark's subjects.
-            if not files[split] or any(self.readers.setdefault(file, subset) != subset for file in files[split]):
-                raise UserError(
-                    f"evaluate.data_dir has no {split} file for {config['task']}. Put {path} in {folder}, as in "
-                    f"{Path(subset or '', str(split))}.jsonl, or name the subjects that you have in evaluate.tasks."
-                )
-        # lm-eval opens every split that a task names, also one that this run takes no example from.
-        return datasets.DatasetDict({split: _read_rows(own or files[scored]) for split, own in files.items()})
-
-
-def _find_files(folder: Path, subset: str | None, split: str) -> Iterator[Path]:
-    """As the hub has them (anatomy/test-00000.parquet), or as their authors do (test/anatomy_test.csv)."""
-    for path in folder.rglob(f"*{split}*"):
-        for file in path.iterdir() if path.is_dir() and path.name == split else [path]:
-            name = _SHARD.sub("", file.name.partition(".")[0])
-            parts = {*file.relative_to(folder).parts[:-1], name.removesuffix(f"_{split}")}
-            is_named = split in parts or name.endswith(f"_{split}")
-            if file.is_file() and kind_of(file) and is_named and parts <= {subset, split, "data"}:
-                yield file
-
-
-def _read_rows(files: list[Path]) -> datasets.Dataset:
-    rows = []
-    for record in Stream(str(files[0]), files, Parser(default_reading(), "chat", vision=False)).records():
-        try:
-            record.decode()
-        except RowError as error:
-            raise UserError(record.describe(error)) from None
-        rows.append(json.loads(record.content))
-    return datasets.Dataset.from_list(rows)
 
 
 def _with_own_runner(value: Any) -> Any:

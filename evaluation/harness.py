@@ -13,11 +13,10 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from conf.environment import added_environment
 from conf.errors import UserError
 from conf.stage_keys import Evaluate
 from data.samples import Sample
-from evaluation.benchmarks import load_tasks
+from evaluation.benchmarks import allowing_code, load_tasks
 from evaluation.subject import Subject
 from training.sampling import Prompt
 
@@ -27,7 +26,7 @@ log = logging.getLogger("upslope")
 def run_harness(subject: Subject, keys: Evaluate, seed: int) -> list[dict[str, Any]]:
     """One row for each task and metric."""
     model = _Model(subject, keys, seed)
-    with added_environment({"HF_ALLOW_CODE_EVAL": "1"} if keys.run_code else {}):
+    with allowing_code(keys):
         manager, tasks = load_tasks(keys)
         with redirect_stderr(StringIO()):  # its progress bars
             results: Any = lm_eval.simple_evaluate(
@@ -136,8 +135,6 @@ class _Model(TemplateLM):
             top_p=options.pop("top_p", 1.0),
             batch_size=self.keys.batch_size,
         )
-        if options:
-            raise UserError(f"A task asks for generation with {min(options)}, which Upslope lacks. Remove that task.")
         prompts = [
             Prompt(
                 Sample.of_prompt(np.array(self._fitted(self.tok_encode(text), self.subject.positions - most))),

@@ -67,7 +67,8 @@ def check_needle(keys: Needle, positions: int) -> None:
 
 def run_needle(subject: Subject, keys: Evaluate, seed: int) -> list[dict[str, Any]]:
     """One row for each language and number of needles, with its grid of lengths by depths."""
-    grid, chat, rows = keys.needle, subject.encoder.chat, list[dict[str, Any]]()
+    grid, rows = keys.needle, list[dict[str, Any]]()
+    chat = ChatTokenizer(subject.encoder.chat.tokenizer, enable_thinking=False)  # an answer has no room for it
     for language, count in itertools.product(grid.languages, grid.needles):
         cells = list(itertools.product(grid.lengths, grid.depths, range(grid.trials)))
         cases = [

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from conf.errors import RunError
+from conf.errors import Abandoned
 from conf.schema import Settings
 from data.batch import Batch, collate
 from data.samples import Sample, SampleEncoder
@@ -116,6 +116,7 @@ class Subject:
         yield leads
         if leads:
             self.mesh.exchange(None)
+        self.stage.release()
 
     def sampling(self, max_new_tokens: int, in_chat: bool, **options: Any) -> Sampling:
         stop_ids = find_stop_ids(self.encoder.chat, self.blueprint.source.config, self.folder, in_chat)
@@ -142,13 +143,17 @@ class Subject:
         order, results = sorted(range(len(jobs)), key=lambda number: -lengths[number]), dict[int, Any]()
         for start in range(0, len(jobs), size := each * self.mesh.layout.dp):
             if self.stop_requested():
-                raise RunError("A signal stopped the run while it evaluated or generated. Repeat those stages alone.")
+                self.mesh.exchange(("_stop",))
+                self._stop()
             numbers = order[start : start + size]
             request = self.mesh.exchange((method, [jobs[number] for number in numbers], *options))[0]
             results |= dict(zip(numbers, getattr(self, method)(*request[1:]), strict=True))
             if len(jobs) > size:
                 log.info(f"  {len(results):,} of {len(jobs):,} sequences")
         return [results[number] for number in range(len(jobs))]
+
+    def _stop(self) -> None:
+        raise Abandoned("A signal stopped the run while it evaluated or generated. Repeat those stages alone.")
 
     def _write(self, prompts: list[Prompt], sampling: Sampling, stops: Sequence[str]) -> list[Any]:
         def is_complete(ids: list[int]) -> bool:

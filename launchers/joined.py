@@ -1,10 +1,10 @@
 """Joins the ranks that torchrun or srun has started. The first one plans, and the others wait for its errand."""
 
 import importlib
-import ipaddress
 import itertools
 import os
 import pickle
+import re
 import socket
 import threading
 import time
@@ -138,7 +138,7 @@ def _meet(seat: Seat, output_dir: Path, number: int) -> tuple[Any, Any]:
         note = output_dir / f".meeting-{attempt}"
         if seat.index == 0:
             address = node_address()
-            listener = socket.create_server((address if _is_ipv4(address) else "", 0), backlog=4096)
+            listener = socket.create_server((address if re.fullmatch(r"[\d.]+", address) else "", 0), backlog=4096)
             port = listener.getsockname()[1]
             output_dir.mkdir(parents=True, exist_ok=True)
             note.write_text(f"{address} {port}\n")
@@ -161,11 +161,3 @@ def _read_note(note: Path) -> tuple[str, int]:
             return address, int(port)
         time.sleep(0.1)
     raise UserError(f"The first rank left no word in {note.parent}. All nodes must share output_dir.")
-
-
-def _is_ipv4(address: str) -> bool:
-    try:
-        ipaddress.IPv4Address(address)
-    except ValueError:
-        return False
-    return True

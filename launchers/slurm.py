@@ -43,7 +43,6 @@ _OWN_OPTIONS = {
 class Request:
     """What a job needs, and the folder that holds its frozen code."""
 
-    name: str
     device: DeviceType
     layout: Layout
     folder: Path
@@ -132,7 +131,7 @@ class SlurmLauncher:
         # -P keeps the working folder, which may be the live code, off the import path.
         executor = Executor(request.folder, python=f"{shlex.quote(sys.executable)} -P")
         executor.update_parameters(
-            job_name=request.name,
+            job_name="upslope",
             nodes=layout.nodes,
             ntasks_per_node=layout.node_size,
             cpus_per_task=cpus,

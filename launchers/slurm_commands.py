@@ -6,6 +6,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+from conf.environment import is_submitted
 from conf.errors import RunError
 
 _ENDED = (
@@ -53,7 +54,7 @@ def node_address() -> str:
 
 def report_to_submitit(message: str) -> None:
     """Whoever waits through Submitit reads only a result file, which a process that ends at once never writes."""
-    if "SUBMITIT_EXECUTOR" in os.environ:
+    if is_submitted():
         import submitit
         from submitit.core import utils
 

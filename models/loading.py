@@ -27,12 +27,9 @@ class Origin:
     seed: int
     draws_on: torch.device
 
-    def is_stored(self, name: str) -> bool:
-        return self.weights is not None and name in self.weights.by_parameter
-
     @torch.no_grad()
     def read_into(self, name: str, shard: Tensor, box: Box) -> Tensor:
-        if self.weights and self.is_stored(name):
+        if self.weights and name in self.weights.by_parameter:
             # A tied weight that is stored twice is read once.
             for stored in {stored.place: stored for stored in self.weights.by_parameter[name]}.values():
                 stored.read_into(shard, box)

@@ -21,6 +21,8 @@ from ops.registry import Kernels
 from parallel.context import to_own_heads, to_own_tokens
 from parallel.mesh import Mesh
 
+_MOST_GRAPHS = 64  # all modules share one count, for each shape, with and without gradients
+
 
 def install_operators(model: Any, family: Family, kernels: Kernels, own_attention: bool = False) -> None:
     """`own_attention`: even eager's is replaced, since a layer sees only some tokens, or decodes from a cache."""
@@ -50,11 +52,10 @@ def install_operators(model: Any, family: Family, kernels: Kernels, own_attentio
             module.forward = partial(_mlp, kernel("swiglu_mlp"), module)
         elif kind.endswith("Attention"):
             pairs = _rotate_pairs if family.interleaved_rotary and not hasattr(text, "rope_interleave") else _rotate
-            adapters: dict[str, Any] = {"apply_rotary_pos_emb": pairs, "apply_rotary_pos_emb_vision": _rotate_patches}
-            adapters = (
-                adapters | {"apply_rotary_pos_emb_interleave": _rotate_pairs} if is_changed("rotary_pos_emb") else {}
-            )
-            adapters["apply_rotary_emb"] = _rotate_by_real_parts  # an NPU has no complex numbers
+            adapters: dict[str, Any] = {"apply_rotary_emb": _rotate_by_real_parts}  # an NPU has no complex numbers
+            if is_changed("rotary_pos_emb"):
+                adapters |= {"apply_rotary_pos_emb": pairs, "apply_rotary_pos_emb_vision": _rotate_patches}
+                adapters["apply_rotary_pos_emb_interleave"] = _rotate_pairs
             if called := adapters.keys() & _stock_forward(module).__code__.co_names:
                 _rebind(module, {name: partial(adapters[name], kernel("rotary_pos_emb")) for name in called})
         elif kind == "DeepseekV2RotaryEmbedding":
@@ -70,6 +71,15 @@ def install_operators(model: Any, family: Family, kernels: Kernels, own_attentio
             _rebind(module, functions)
         elif isinstance(module, nn.Conv2d | nn.Conv3d) and module.stride == module.kernel_size:
             module.forward = partial(embed_patches, module)  # type: ignore[method-assign]
+
+
+def compile_blocks(layers: nn.Module) -> None:
+    """Attention and experts stay as they are: they take each pack's own lengths, and would compile anew for each."""
+    torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+    for module in layers.modules():
+        kind = type(module).__name__
+        if kind.endswith("RMSNorm") or (kind.endswith("MLP") and _is_gated(module)):
+            module.forward = torch.compile(module.forward, dynamic=True)
 
 
 def _stock_forward(module: nn.Module) -> Any:
@@ -88,7 +98,6 @@ def _rebind(module: nn.Module, functions: dict[str, Any]) -> None:
     module.forward = types.MethodType(forward, module)
 
 
-@torch.compiler.disable  # it loops over each pack's own lengths
 def _attend(
     kernel: Any,
     module: nn.Module,

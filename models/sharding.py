@@ -70,8 +70,9 @@ def shard_model(
     for module in experts:
         shard_experts(module, mesh)
     pack_weights(model, quantised, dtype)
-    for layer, router in _find(layers.values(), family.router).items():
+    if all_routers:
         stage.balancing_weight = balancing_weight(family, model.config.get_text_config()) / len(all_routers)
+    for layer, router in _find(layers.values(), family.router).items():
         watch_router(layer, router, kernels["load_balancing_loss_implementation"].load())
     for module in tower_layers if recompute.mode != "none" else ():
         recompute_in_backward(module)

@@ -1,4 +1,4 @@
-"""One rank's tokens of a micro-batch, under context and sequence parallelism. It is worked out on the host."""
+"""One rank's tokens of a micro-batch, under context and sequence parallelism. Their places are found on the host."""
 
 from typing import NamedTuple
 
@@ -34,14 +34,15 @@ def take_share(batch: Batch, mesh: Mesh) -> Share:
         return F.pad(rows.flatten(-2), (0, padding))[..., None, start : start + size]
 
     labels, features = _within(batch.label_places, start, size), _within(batch.image_places, held, part)
-    own = batch._replace(
-        input_ids=cut(batch.input_ids),
-        position_ids=cut(batch.position_ids),
+    moved = batch.to(mesh.device)  # first, since only the batch's own tensors are pinned
+    own = moved._replace(
+        input_ids=cut(moved.input_ids),
+        position_ids=cut(moved.position_ids),
         sample_lengths=batch.sample_lengths * len(batch.input_ids) + [padding] * bool(padding),
-        label_places=batch.label_places[labels] - start,
-        targets=batch.targets[labels],
-        image_places=batch.image_places[features] - held,
-    ).to(mesh.device)
+        label_places=moved.label_places[labels] - start,
+        targets=moved.targets[labels],
+        image_places=moved.image_places[features] - held,
+    )
     places = Places(own.image_places, features, mesh.tp_group if layout.sequence_parallel else None)
     return Share(own, range(start, start + size), labels.start, places, (1, part))
 

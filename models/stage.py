@@ -95,6 +95,11 @@ class Stage(nn.Module):
     def own_parameters(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.own_weights().items() if isinstance(weight, nn.Parameter)}
 
+    def release(self) -> None:
+        """Give the weights' memory back for the next model, whoever still refers to this one."""
+        for parameter in self.parameters():
+            local(parameter.detach()).untyped_storage().resize_(0)
+
     def load_step(
         self,
         batches: Sequence[Batch],

@@ -1,5 +1,6 @@
 """Fits unusual heads to the attention kernels: values narrower than keys, and ALiBi's position bias."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -36,15 +37,22 @@ def _with_alibi(query: Tensor, key: Tensor, pattern: Pattern, slopes: Sequence[f
 
     No kernel then needs a mask of heads x tokens x tokens. Both factors come in parts that bf16 holds exactly.
     """
-    exact = torch.tensor(slopes) / pattern.scale
-    coarse = exact.to(query.dtype).float()
-    positions = torch.cat([torch.arange(length) for length in pattern.lengths])
+    terms = _alibi_terms(tuple(slopes), pattern.scale, tuple(pattern.lengths), query.dtype, query.device)
+    query, key = (
+        torch.cat([x, more.expand(*x.shape[:-1], -1)], -1) for x, more in zip((query, key), terms, strict=True)
+    )
+    return query, key
+
+
+@functools.lru_cache(maxsize=16)
+def _alibi_terms(
+    slopes: tuple[float, ...], scale: float, lengths: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> list[Tensor]:
+    """All layers share one copy on the device."""
+    exact = torch.tensor(slopes) / scale
+    coarse = exact.to(dtype).float()
+    positions = torch.cat([torch.arange(length) for length in lengths])
     low = positions % _EXACT_IN_BF16
     of_heads = torch.stack([coarse, coarse, exact - coarse, exact - coarse], -1)
     of_tokens = torch.stack([positions - low, low] * 2, -1)[:, None]
-
-    def widened(heads: Tensor, more: Tensor) -> Tensor:
-        more = F.pad(more, (0, ALIBI_WIDTH - 4)).to(heads.dtype).to(heads.device, non_blocking=True)
-        return torch.cat([heads, more.expand(*heads.shape[:-1], -1)], -1)
-
-    return widened(query, of_heads), widened(key, of_tokens)
+    return [F.pad(more, (0, ALIBI_WIDTH - 4)).to(dtype).to(device) for more in (of_heads, of_tokens)]

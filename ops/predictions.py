@@ -1,6 +1,5 @@
 """What a model predicts at a micro-batch's labelled positions: all that a task's loss may ask for."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 import torch.distributed as dist
@@ -21,14 +20,16 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Predictions(ABC):
+class Predictions:
+    """From the full logits."""
+
     hidden: Tensor  # [labels, hidden size]
     targets: Tensor  # [labels]; one of -100 has a log-probability of zero, and no gradient
     head: Head
 
-    @abstractmethod
     def log_probs(self) -> Tensor:
         """The differentiable fp32 log-probability of each target."""
+        return -F.cross_entropy(self.logits(), self.targets, reduction="none")
 
     def cross_entropy(self) -> Tensor:
         """The summed negative log-probability of the targets."""
@@ -48,9 +49,6 @@ class Predictions(ABC):
 @dataclass(frozen=True)
 class FromLogits(Predictions):
     """For a model that runs its own head. Here `hidden` is its logits."""
-
-    def log_probs(self) -> Tensor:
-        return -F.cross_entropy(self.hidden.float(), self.targets, reduction="none")
 
     def logits(self) -> Tensor:
         return self.hidden.float()

@@ -43,7 +43,7 @@ KERNELS: dict[str, list[Kernel]] = {
         Kernel("grouped_mm", "cuda.experts.run_experts", ("cuda", "cpu"), limits.grouped_mm),
     ],
     "cross_entropy_loss_implementation": [
-        Kernel("eager", "eager.loss.FullLogits"),
+        Kernel("eager", "predictions.Predictions"),
         Kernel("chunked", "portable.loss.Chunked"),
         # npu_cross_entropy_loss needs the whole vocabulary's logits, rounds the loss to bf16 and does not ignore -100.
         Kernel("npu", "portable.loss.Chunked", ("npu",)),
@@ -62,7 +62,7 @@ KERNELS: dict[str, list[Kernel]] = {
     ],
     "swiglu_mlp_implementation": [
         Kernel("eager", "eager.pointwise.swiglu"),
-        Kernel("lean", "eager.pointwise.swiglu", misfit=limits.silu_only),  # as any but eager's, it is recomputed
+        Kernel("lean", "portable.pointwise.swiglu", misfit=limits.silu_only),
         Kernel("npu", "npu.pointwise.swiglu", ("npu",), limits.silu_only),
         Kernel("liger_kernel", "cuda.liger.swiglu", ("cuda",), limits.liger_swiglu),
     ],

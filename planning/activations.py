@@ -30,6 +30,7 @@ class Kept(NamedTuple):
     attention_split: float = 0
     mlp_whole: float = 0
     mlp_split: float = 0
+    mlp_units: float = 0  # of one tensor as wide as a dense MLP
     per_key: float = 0  # eager attention's scores, for each token that is attended to
 
     def on_rank(self, layout: Layout, mode: Recompute, tokens: int) -> float:
@@ -46,7 +47,8 @@ class Kept(NamedTuple):
         """What one layer adds while its backward pass runs: what it recomputes, and the gradients under way."""
         mlp = self.mlp_whole + self.mlp_split / layout.tp
         again = {"full": self.on_rank(layout, "none", tokens), "selective": mlp}.get(mode, 0)
-        return again + 2 * self.hidden + max(mlp / 3, 2 * self.per_key * tokens / layout.tp)
+        gated = (5 * self.mlp_units - self.mlp_split) / layout.tp  # both halves, their gradients and the product's
+        return again + 2 * self.hidden + max(mlp / 3, gated, 2 * self.per_key * tokens / layout.tp)
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,8 @@ def _trace(model: Any, family: Family, layers: list[Any], kernels: Kernels, dtyp
         positions = torch.arange(_TOKENS, device="meta")[None]
         decoder(inputs_embeds=hidden, position_ids=positions, sample_lengths=[_TOKENS], use_cache=False)
     for layer in layers:
+        if hasattr(layer.mlp, "down_proj"):
+            sizes[layer]["mlp_units"] = layer.mlp.down_proj.in_features * dtype.itemsize
         for experts in (module for name, module in layer.named_modules() if name == family.experts):
             # A row for each chosen expert: its result, both halves and the activation, and the inputs of what trains.
             (_, width, units), trains = experts.down_proj.shape, experts.down_proj.requires_grad

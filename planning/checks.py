@@ -3,14 +3,16 @@
 import inspect
 import re
 from importlib.util import find_spec
+from itertools import pairwise
 from typing import get_args
 
 from hydra.utils import get_object
 
 from conf.errors import UserError, unknown_key
-from conf.schema import Component, Settings, StageName
+from conf.schema import Settings, StageName
 from conf.settings import changed_from_default, is_secret, was_set
 from conf.task_keys import TASK_KEYS, GrpoKeys
+from conf.values import Component
 from data.rewards import Reward
 from models.families import Family
 from models.source import find_source
@@ -82,9 +84,9 @@ def import_target(key: str, target: str) -> type:
 def _check_stages(settings: Settings) -> None:
     if settings.dry_run and settings.rehearse:
         raise UserError("dry_run=true runs nothing, and rehearse=true runs a few steps. Choose one.")
-    if not settings.stages or ",".join(settings.stages).replace("export,generate", "export") not in ",".join(
-        get_args(StageName)
-    ):
+    places = [get_args(StageName).index(stage) for stage in settings.stages]
+    steps = (pair for pair, (a, b) in zip(pairwise(settings.stages), pairwise(places), strict=True) if b != a + 1)
+    if not places or any(pair != ("export", "generate") for pair in steps):
         raise UserError(
             f"stages must follow one another as in [{','.join(get_args(StageName))}]. "
             "Only evaluate may be left out between."
@@ -95,7 +97,7 @@ def _check_stages(settings: Settings) -> None:
         raise UserError(
             "rehearse=true and parallel=auto are for a job that trains. Remove them, or add train to stages."
         )
-    if settings.stages == ["prepare"] and (settings.dry_run or settings.rehearse):
+    if settings.stages == ["prepare"] and settings.is_trial:
         raise UserError("stages=[prepare] trains nothing. Remove dry_run and rehearse, or add train to stages.")
     if settings.stages[0] == "export" and (settings.rehearse or settings.checkpoint is None or not settings.exports):
         raise UserError("stages=[export] reads a checkpoint. Remove rehearse, checkpoint=none and save_hf_weights.")

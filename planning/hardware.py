@@ -34,7 +34,7 @@ class Placement:
 
 def place(settings: Settings, elsewhere: bool = False) -> Placement:
     """A job that runs `elsewhere`, as from a login node, is not held against this machine's devices."""
-    hardware, is_real = settings.hardware, not (settings.dry_run or settings.rehearse or elsewhere)
+    hardware, is_real = settings.hardware, not (settings.is_trial or elsewhere)
     if hardware.device == "auto":
         found, warnings = _find_best(is_real)
         if elsewhere and found.device == "cpu" and settings.cluster.gres not in (None, "auto", "none"):

@@ -1,6 +1,7 @@
 """The checks of the evaluate and generate stages' keys, and which folders those stages read. Imports no torch."""
 
 from importlib.util import find_spec
+from typing import Any
 
 import yaml
 
@@ -50,11 +51,18 @@ def reads_export(settings: Settings) -> bool:
     return False
 
 
+def as_trained(settings: Settings) -> Settings:
+    """With the keys by which an earlier run turned chats into tokens, unless they are typed anew."""
+    earlier = _earlier(settings, "data") if reads_export(settings) else {}
+    keys = (key for key in ("template", "enable_thinking", "max_pixels") if not settings.was_typed(f"data.{key}"))
+    return settings.changed(data={key: earlier[key] for key in keys if key in earlier})
+
+
 def with_base(settings: Settings) -> Settings:
     """With the model that the run began with. An earlier run's config.yaml names it."""
-    model, path = settings.model, settings.output_dir / "config.yaml"
-    if model.path is None and "train" not in settings.stages and path.exists():
-        earlier = yaml.safe_load(path.read_bytes())["model"]
+    model = settings.model
+    if model.path is None and "train" not in settings.stages:
+        earlier = _earlier(settings, "model")
         keys = ("path", "revision", "hub", "tokenizer_path", "vision_path", "pretrained", "config")
         model = model.model_copy(update={key: earlier[key] for key in keys if key in earlier})
     if not (model.path and model.pretrained and reads_export(settings)) or model.vision_path:
@@ -62,3 +70,8 @@ def with_base(settings: Settings) -> Settings:
             "evaluate.base compares a run's export with its pretrained model.path. This job lacks one of them."
         )
     return settings.changed(model=model, peft=None)
+
+
+def _earlier(settings: Settings, section: str) -> dict[str, Any]:
+    path = settings.output_dir / "config.yaml"
+    return dict(yaml.safe_load(path.read_bytes())[section]) if path.exists() else {}

@@ -43,7 +43,6 @@ def choose_operators(settings: Settings, found: Found, model: Traits | None) -> 
         is_used, safe = model is None or model.uses(key), portable_kernel(key)
         if model is None:
             safe = safe if key == "attn_implementation" else KERNELS[key][0]
-            safe = KERNELS[key][0] if safe.name == "lean" else safe
             reason = None if kernel.name in ("eager", safe.name) else "the family has no description"
         else:
             reason = kernel.misfit(model, found) if kernel.misfit and is_used else None

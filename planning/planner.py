@@ -1,9 +1,13 @@
 """Turns checked settings into a plan: reads the data and the model's description, but trains nothing."""
 
+import os
+import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from conf.demands import Demands, demands_of
 from conf.environment import overruled_variables
@@ -21,6 +25,7 @@ from models.source import Source, fetch_weights, is_folder, merge
 from models.traits import read_traits, split_for_fp8
 from models.undescribed import keeps_samples_apart
 from ops.fp8 import ALIGNMENT
+from ops.limits import missing_package
 from ops.traits import Traits
 from planning.adapters import check_adapter_start, plan_adapter
 from planning.checks import check_component, check_target, import_target
@@ -44,7 +49,7 @@ def make_plan(settings: Settings, placement: Placement, scratch: Path, data: Dat
         check_target("observe.callbacks", callback)
         if not hasattr(import_target("observe.callbacks", callback.target), "on_start"):
             raise UserError(f"observe.callbacks: {callback.target} must be a subclass of training.callbacks.Callback.")
-    is_real, warnings = not (settings.dry_run or settings.rehearse), list[str]()
+    is_real, warnings = not settings.is_trial, list[str]()
     reading = Preliminaries.of(settings, scratch)
     demands = demands_of(reading.task)
     source, start = reading.source, find_start(settings, warnings.append)
@@ -55,6 +60,7 @@ def make_plan(settings: Settings, placement: Placement, scratch: Path, data: Dat
     seed = start.position(saved, settings.seed).order_seed
     data, tried = try_data(data, settings, reading.task, reading.encoder, seed)
 
+    _check_compiler(settings, placement)
     plan = _count(settings, placement, source, data, demands)
     _check_profile(settings, data.steps, placement.layout.world_size)
     if plan.sizing.is_hopeless and is_real:
@@ -122,6 +128,8 @@ def _count(settings: Settings, placement: Placement, source: Source, data: DataP
         for weight in (adapter.attach(traced) if adapter else traced).parameters()
         if weight.requires_grad
     )
+    for layer in (module for module in traced.modules() if settings.fp8 and isinstance(module, nn.Linear)):
+        vars(layer)["product"] = nn.functional.linear  # as FP8's, whose input is kept
     quantised = adapter.shape.quantised if adapter else []
     work = read_workload(settings, placement.precision, source.family, data, traced, kernels, demands, quantised)
     settings, sizing = size_job(settings, placement, work)
@@ -148,6 +156,17 @@ def _count(settings: Settings, placement: Placement, source: Source, data: DataP
         adapter=adapter,
         warnings=warnings + ([sizing.problem()] if sizing.fits is False else []),
     )
+
+
+def _check_compiler(settings: Settings, placement: Placement) -> None:
+    if not settings.train.compile or settings.dry_run:
+        return
+    if placement.device == "cpu" or settings.rehearse:
+        lack = None if shutil.which(os.environ.get("CXX", "g++")) else "g++ is not installed"
+    else:
+        lack = missing_package("triton-ascend" if placement.device == "npu" else "triton", "3.2")
+    if lack:
+        raise UserError(f"train.compile needs a compiler, but {lack}. Install it, or set train.compile=false.")
 
 
 def _check_profile(settings: Settings, steps: int | None, ranks: int) -> None:

@@ -32,7 +32,7 @@ class Preliminaries:
         if sampler := settings.task.target in TASK_KEYS and settings.task.arguments.get("sampler"):
             import_target("task.sampler", sampler)
         check_kind(settings.data, kind_read_by(task))
-        source = find_source(settings.model, offline=settings.dry_run or settings.rehearse)
+        source = find_source(settings.model, offline=settings.is_trial)
         check_overrides(source)
         if settings.model.path is None and source.tokenizer_folder is None:
             token_ids = write_builtin_tokenizer(scratch / "tokenizer", source.config)

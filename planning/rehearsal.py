@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from conf.layout import Layout
-from conf.schema import Component
 from conf.task_keys import TASK_KEYS, GrpoKeys
+from conf.values import Component
 from data.conversation import RowError
 from data.samples import SampleEncoder
 from models.builtin_tokenizer import write_builtin_tokenizer

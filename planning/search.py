@@ -69,7 +69,7 @@ class Search:
         """The overrides that make `job` fit: as few as can be, on the same devices if any do."""
         nodes, each = job.layout.nodes, job.layout.node_size
         for size in range(job.micro_batch_size // 2, 0, -1):
-            smaller = Arrangement(job.layout, job.stage_layers, job.recompute, size)
+            smaller = replace(job, micro_batch_size=size)
             if job.micro_batch_size % size == 0 and self.budget.holds(self.work, smaller):
                 return f"train.micro_batch_size={size}"
         while nodes * each <= _MOST_DEVICES:

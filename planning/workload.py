@@ -96,7 +96,6 @@ def read_workload(
         shape=Shape.of(model.config.to_dict()),
         inventory=Inventory.of(model, family, set(quantised), dtype),
         flops=Flops.of(model, family, patches),
-        activations=Activations.of(model, family, kernels, dtype),
         element_bytes=dtype.itemsize,
         moments=2 if "adam" in settings.optimizer.target.lower() else 0,
         vocabulary=text.vocab_size,
@@ -111,6 +110,7 @@ def read_workload(
         image_share=data.image_shares[0],
         most_image_share=data.image_shares[1],
         patches_per_token=patches,
+        activations=Activations.of(model, family, kernels, dtype),  # last, since it takes layers away
     )
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from conf.errors import UserError
 from conf.schema import Settings
 
-STATUS = "status.json"
+STATUS, EVALUATION, GENERATIONS, COMMANDS = "status.json", "evaluation.json", "generations.jsonl", "commands.jsonl"
 _LOCK = ".lock"
 _SCRATCH = ".scratch"
 
@@ -49,8 +49,12 @@ def scratch_folder(output_dir: Path, is_claimed: bool) -> Iterator[Path]:
 
 
 def read_status(folder: Path) -> dict[str, Any]:
+    return read_json(folder / STATUS)
+
+
+def read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((folder / STATUS).read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError):
         return {}
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from conf.schema import Settings
 from conf.settings import write_settings
+from evaluation.inspection import Inspection
 from planning.hardware import Placement
 from planning.plan import Plan
 from planning.planner import make_plan
 from stages.export import export_checkpoint
-from stages.inspection import Inspection
 from stages.logs import log_to
 
 

@@ -16,10 +16,10 @@ from rich import progress
 from conf.errors import UserError
 from conf.schema import Settings
 from data.conversation import RowError, Tokens
+from data.cut_rows import describe_loss, summarise
 from data.dataset import Dataset, Row
 from data.images import decode_picture
 from data.loader import Loader
-from data.losses import describe_loss, summarise
 from data.records import Record
 from data.samples import RowSize, Sample, SampleEncoder
 from data.sources.prepared import write_prepared

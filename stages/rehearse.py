@@ -17,7 +17,8 @@ from parallel.shards import local
 from planning.plan import Plan
 from planning.rehearsal import not_checked, plan_rehearsal
 from planning.resume import find_start
-from stages.train import build_trainer, joined, run_stages
+from stages.train import joined, run_stages
+from stages.trainer import build_trainer
 from training.loop import Trainer
 from training.state import collect_state
 from training.stock_check import StockCheck, add_plain_adapter

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from conf.environment import is_submitted
 from conf.errors import RunError, Stopped
 from stages.comparison import RUNS, compare_runs
 from stages.folder import InUse, read_status, write_status
@@ -18,7 +19,7 @@ _started: set[Path] = set()  # the folders in which this process has begun to tr
 def record(output_dir: Path, state: str, error: RunError | None = None, job: str | None = None) -> None:
     """On a full disk this must not hide the error that it was to record."""
     details: dict[str, Any] = {"error": str(error), "exit_code": error.exit_code} if error else {}
-    if job := job or ("SUBMITIT_EXECUTOR" in os.environ and os.environ.get("SLURM_JOB_ID")) or None:
+    if job := job or (is_submitted() and os.environ.get("SLURM_JOB_ID")) or None:
         details["job"] = job
     with suppress(OSError):
         write_status(output_dir, state=state, **details)
@@ -40,7 +41,7 @@ def record_failure(output_dir: Path, error: RunError) -> None:
 
 
 def is_this_job(job: str | None) -> bool:
-    return job is not None and job == os.environ.get("SLURM_JOB_ID") and "SUBMITIT_EXECUTOR" in os.environ
+    return job is not None and job == os.environ.get("SLURM_JOB_ID") and is_submitted()
 
 
 def run_recorded(output_dir: Path, launch: Callable[[], None]) -> None:

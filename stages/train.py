@@ -1,55 +1,30 @@
-"""One rank's part in training: assemble the trainer from the plan, run it, and export."""
+"""One rank's part in training: join the others, train, export and inspect."""
 
-import logging
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 
-import torch
 import torch.distributed as dist
-from torch import nn
 
-from conf.demands import demands_of
 from conf.errors import Stopped
 from conf.layout import Rank
-from data.feed import Feed, Reader
-from data.packing import Packer
-from data.samples import SampleEncoder
-from models.building import build_skeleton
-from models.export import write_passed_on
-from models.loading import Origin, fill_model
-from models.processing import find_stop_ids, load_encoder
+from evaluation.inspection import Inspection
 from models.saved_runs import Manifest
-from models.sharding import shard_model
-from models.stage import Stage
-from models.vision.adapter import VisionAdapter
-from ops.device import DTYPES, set_patience, start_device
-from ops.fp8 import DelayedScaling
-from ops.self_check import check_kernels
+from ops.device import set_patience, start_device
 from parallel.mesh import Mesh
-from parallel.sharded_files import ShardFiles
-from planning.data_plan import make_loader, make_schedule
 from planning.plan import Plan
 from stages.export import export
-from stages.inspection import Inspection, inspect_model
+from stages.inspection import inspect_model
 from stages.logs import log_to
 from stages.observers import build_observers
-from stages.resume import open_start
+from stages.trainer import build_trainer
 from stages.watchdog import watching
 from training.callbacks import Callback
-from training.engine import Engine
 from training.loop import Trainer
-from training.optimizer import parameter_groups
-from training.policy import Means, PolicyTask
 from training.saving import Saver
-from training.state import load_optimizer, load_weights
-from training.tasks import Task
 
 _WATCHDOG_LEAD_SECONDS = 300  # so that it, and not the backend, ends a hang
-
-log = logging.getLogger("upslope")
 
 
 def train(job: tuple[Plan, Inspection | None], rank: Rank) -> None:
@@ -57,8 +32,9 @@ def train(job: tuple[Plan, Inspection | None], rank: Rank) -> None:
     with joined(plan, rank) as mesh:
         trainer = build_trainer(plan, mesh)
         is_complete, step = run_stages(plan, trainer, stop_requested=rank.stop_requested), trainer.position.step
-        del trainer
         if is_complete and inspection:
+            trainer.engine.stage.release()
+            del trainer
             inspect_model(inspection, mesh, rank.stop_requested)
     if not is_complete:
         saved = "It is saved: repeat the command with this output_dir to go on"
@@ -104,43 +80,6 @@ def run_stages(
     return is_complete
 
 
-def build_trainer(plan: Plan, mesh: Mesh) -> Trainer:
-    settings = plan.settings
-    assert plan.source.tokenizer_folder is not None
-    encoder, vision = load_encoder(plan.source.tokenizer_folder, plan.source.config, settings.data)
-    _check_kernels(plan, mesh)
-    saved = open_start(plan, mesh)
-    if dist.get_rank() == 0 and plan.model_files and plan.weights:
-        write_passed_on(plan.weights.unused, plan.model_files)
-    mesh.exchange("written")
-    position = plan.start.position(saved, settings.seed)
-    files = ShardFiles(saved.folder) if saved else None
-    task = settings.task.bind()()
-    stage = _build_stage(plan, mesh, vision, files, generates=demands_of(task).rollout_rows > 0)
-    optimizer = settings.optimizer.bind()(parameter_groups(stage.parameters()))
-    if files and plan.start.load_optimizer:
-        load_optimizer(stage, optimizer, files)
-    engine = Engine(stage, position.dropout_seed, position.dropout_offset, demands_of(task).dropout)
-    feed = _build_feed(plan, mesh, task, encoder, position.order_seed)
-    held_out = [feed.once_through(dataset) for dataset in plan.data.validation]
-    if isinstance(task, PolicyTask):
-        assert plan.model_files is not None
-        stop_ids = find_stop_ids(encoder.chat, plan.source.config, plan.model_files, task.demands.rollout_rows > 0)
-        batches, folder = settings.train.validation_batches, settings.output_dir
-        means = Means(engine, encoder, stop_ids, [feed, *held_out], plan.steps, batches, folder)
-        task.start(means, files if plan.start.load_optimizer else None)
-    return Trainer(
-        engine=engine,
-        task=task,
-        feed=feed,
-        optimizer=optimizer,
-        schedule=partial(settings.scheduler.bind(), settings.optimizer.lr, plan.steps),
-        steps=plan.steps,
-        max_grad_norm=settings.train.max_grad_norm,
-        position=position,
-    )
-
-
 def _saver(plan: Plan, trainer: Trainer) -> Saver | None:
     settings = plan.settings
     if settings.checkpoint is None:
@@ -162,75 +101,3 @@ def _saver(plan: Plan, trainer: Trainer) -> Saver | None:
     if not plan.start.is_own:
         saver.saved_step = 0  # the run's own folder has none yet
     return saver
-
-
-def _check_kernels(plan: Plan, mesh: Mesh) -> None:
-    wanted = plan.settings.hardware.self_check
-    if wanted is True or (wanted == "auto" and mesh.device.type != "cpu"):
-        count = check_kernels(plan.kernels, plan.traits, mesh.device) if plan.traits else 0
-        mesh.exchange("checked")
-        log.info(f"The self-check passed: {count} kernel(s) equal eager's on every rank, forward and backward.")
-
-
-def _build_stage(
-    plan: Plan, mesh: Mesh, vision: VisionAdapter | None, files: ShardFiles | None, generates: bool
-) -> Stage:
-    settings, adapter = plan.settings, plan.adapter
-    skeleton = partial(build_skeleton, settings.model.target, plan.source.config, settings.model.freeze)
-
-    def fill(model: nn.Module) -> None:
-        # An adapter's random base is drawn again for a resume or an export, perhaps with another kind of device.
-        origin = Origin(skeleton(), plan.weights, settings.seed, torch.device("cpu") if adapter else mesh.device)
-        fill_model(model, origin, adapter, with_parameters=files is None or adapter is not None)
-        if files:
-            load_weights(model, files, adapter_only=adapter is not None)
-
-    stage = shard_model(
-        adapter.attach(skeleton()) if adapter else skeleton(),
-        plan.source.family,
-        vision,
-        chunks=plan.sizing.job.chunks(mesh.pp_rank),
-        mesh=mesh,
-        kernels=plan.kernels,
-        dtype=DTYPES[plan.placement.precision],
-        recompute=plan.sizing.job.recompute,
-        quantised=set(adapter.shape.quantised if adapter else ()),
-        generates=generates,
-        fill=fill,
-    )
-    stage.has_adapter = adapter is not None
-    if stage.family.router_bias and not adapter and "language" not in settings.model.freeze:
-        stage.router_bias_rate = settings.train.router_bias_rate
-    layers = [module for name, module in stage.model.named_modules() if name in plan.fp8_layers]
-    if settings.fp8 and layers:
-        stage.fp8 = DelayedScaling(settings.fp8, layers, mesh.device)
-    return stage
-
-
-def _build_feed(plan: Plan, mesh: Mesh, task: Task, encoder: SampleEncoder, order_seed: int) -> Feed:
-    settings, layout = plan.settings, mesh.layout
-    data = settings.data
-    return Feed(
-        loader=make_loader(settings, task, plan.data.train, encoder),
-        images=encoder.images,
-        schedule=make_schedule(settings, task, plan.data.train, order_seed),
-        packer=Packer(
-            ranks=layout.dp,
-            least_count=layout.pp,
-            micro_batch_size=settings.train.micro_batch_size,
-            max_length=data.max_length,
-            packing=plan.packs,
-            work=plan.sizing.flops.of_row,
-            count_step=layout.pp if layout.virtual_stages > 1 else 1,
-        ),
-        reader=Reader(
-            rank=dist.get_rank(),
-            world_size=layout.world_size,
-            dp_rank=mesh.dp_rank,
-            needs_pixels=mesh.is_first_stage,
-            pin_memory=mesh.device.type != "cpu",
-        ),
-        exchange=mesh.exchange,
-        workers=data.workers,
-        rows_at_once=max(plan.data.rows_a_step, layout.world_size),
-    )

@@ -48,7 +48,15 @@ def test_keys_and_links(page):
     named = re.findall(
         r"`((?:model|data|train|parallel|task|peft|hardware|evaluate|generate|observe|cluster)\.\w+)[`=]", text
     )
-    theirs = {"model.model_path", "data.train_path", "data.source_name", "train.dyn_bsz", "train.py", "train.log", "model.NAME"}
+    theirs = {
+        "model.model_path",
+        "data.train_path",
+        "data.source_name",
+        "train.dyn_bsz",
+        "train.py",
+        "train.log",
+        "model.NAME",
+    }
     assert set(named) <= keys | theirs
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page

@@ -8,7 +8,8 @@ import transformers
 from PIL import Image
 
 from conf.errors import UserError
-from stages.train import build_trainer, run_stages
+from stages.train import run_stages
+from stages.trainer import build_trainer
 from tests.support.jobs import on_ranks, plan_for, read_metrics
 from tests.support.tiny_models import load_stock
 

@@ -5,9 +5,9 @@ import logging
 from collections import Counter
 from pathlib import Path
 
+from data.cut_rows import describe_loss, summarise
 from data.dataset import Row
 from data.feed import Feed, Step
-from data.losses import describe_loss, summarise
 from training.callbacks import Callback
 
 log = logging.getLogger("upslope")

@@ -48,10 +48,11 @@ class Metrics(Callback):
             "checkpoint_s": saving,
         } | result.parts
         if self.displays:
+            line = json.dumps(row, default=float)  # a callback may give a tensor
             with self.path.open("a") as file:
-                file.write(json.dumps(row, default=float) + "\n")
-        for display in self.displays:
-            display.show(row)
+                file.write(line + "\n")
+            for display in self.displays:
+                display.show(json.loads(line))
 
     def amend(self, figures: dict[str, float]) -> None:
         """Add to the last step's row."""

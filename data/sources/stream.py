@@ -48,7 +48,7 @@ class Stream(Source):
                 "A pattern must match a whole value, so end it on * to match a start."
             )
         if not kept:
-            raise UserError(f"data.path: {self.name} has no rows. Name a file with data in it.")
+            raise UserError(f"{self.name} has no rows. Name a file with data in it.")
 
     def share_read(self) -> float:
         """While `records` runs."""

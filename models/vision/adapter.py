@@ -23,7 +23,6 @@ class Places(NamedTuple):
 
 class VisionAdapter(ABC):
     image_token_id: int
-    patches_per_token: int
 
     @abstractmethod
     def __init__(self, config: Any, tokenizer: Any, folder: Path) -> None: ...

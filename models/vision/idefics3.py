@@ -22,8 +22,7 @@ class Idefics3Vision(VisionAdapter):
         self.images: Any = Idefics3ImageProcessorPil.from_pretrained(folder)
         self.side = config.vision_config.image_size
         self.image_token_id = config.image_token_id
-        self.patches_per_token = config.scale_factor**2
-        tile_tokens = (self.side // config.vision_config.patch_size) ** 2 // self.patches_per_token
+        tile_tokens = (self.side // config.vision_config.patch_size) ** 2 // config.scale_factor**2
         self.processor: Any = Idefics3Processor(self.images, tokenizer, image_seq_len=tile_tokens)
         if self.images.max_image_size["longest_edge"] != self.side or not self.images.do_resize:
             raise UserError(

@@ -18,8 +18,6 @@ from parallel.tensor import showing
 
 
 class LlavaVision(VisionAdapter):
-    patches_per_token = 1
-
     def __init__(self, config: Any, tokenizer: Any, folder: Path) -> None:
         self.images: Any = CLIPImageProcessorPil.from_pretrained(folder)
         self.side, self.image_token_id = config.vision_config.image_size, config.image_token_id

@@ -23,7 +23,6 @@ class QwenVision(VisionAdapter):
         self.processor: Any = Qwen2VLImageProcessorPil.from_pretrained(folder)
         self.tower = config.vision_config
         self.image_token_id = config.image_token_id
-        self.patches_per_token = self.tower.spatial_merge_size**2
         self.token_side = self.tower.patch_size * self.tower.spatial_merge_size
         processor, tower = self.processor, self.tower
         ours = (processor.patch_size, processor.temporal_patch_size, processor.merge_size, processor.do_resize)

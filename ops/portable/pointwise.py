@@ -1,8 +1,9 @@
-"""Norms and rotary positions that keep less for the backward pass than autograd would, and pass over it less often."""
+"""Norms, rotary positions and SwiGLU that keep less for the backward pass than autograd would."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -12,6 +13,22 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float, zero_centred: bool = Fa
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> tuple[Tensor, Tensor]:
     return _Rotation.apply(query, cos, sin, interleaved), _Rotation.apply(key, cos, sin, interleaved)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return _SwiGlu.apply(gate, up)
+
+
+class _SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(upstream * up, gate), F.silu(gate).mul_(upstream)
 
 
 class _Norm(torch.autograd.Function):
@@ -52,9 +69,7 @@ def _turn(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, sign: int)
     first, second = (
         (slice(0, size, 2), slice(1, size, 2)) if interleaved else (slice(size // 2), slice(size // 2, size))
     )
-    turned = heads * (
-        cos if size == heads.shape[-1] else torch.nn.functional.pad(cos, (0, heads.shape[-1] - size), value=1)
-    )
+    turned = heads * (cos if size == heads.shape[-1] else F.pad(cos, (0, heads.shape[-1] - size), value=1))
     turned[..., first].addcmul_(heads[..., second], sin[..., first if sign > 0 else second], value=-sign)
     turned[..., second].addcmul_(heads[..., first], sin[..., second if sign > 0 else first], value=sign)
     return turned

@@ -1,64 +1,28 @@
 """A run's or a sweep's report.html, made from the files in its folder. The page has no script and loads nothing."""
 
-import json
-import os
-import platform
-import shlex
 import statistics
-import sys
 from collections import Counter
-from contextlib import suppress
-from datetime import datetime
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from conf.schema import Settings
-from stages.folder import read_rows, read_status, replace_file
+from stages.folder import COMMANDS, EVALUATION, GENERATIONS, read_json, read_rows, read_status, replace_file
 
 REPORT = "report.html"
-_COMMANDS = "commands.jsonl"
-_PACKAGES = ("upslope", "torch", "torch_npu", "transformers", "tokenizers", "datasets", "lm-eval")
 _SHOWN_TEXTS = 8
-
-
-def note_command(settings: Settings) -> None:
-    """A job that Slurm starts has no overrides. Its submitter has noted them."""
-    if "SUBMITIT_EXECUTOR" in os.environ and not settings.overrides and (settings.output_dir / _COMMANDS).exists():
-        return
-    versions = {"Python": platform.python_version()}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    arguments = zip(["", *sys.argv], sys.argv, strict=False)
-    flags = [
-        word for before, word in arguments if any(w.startswith(("--config-", "-cd", "-cn")) for w in (before, word))
-    ]
-    overrides = [override for override in settings.overrides if not override.startswith("output_dir=")]
-    program = ["upslope"] if Path(sys.argv[0]).name == "upslope" else ["python", "train.py"]
-    command = shlex.join([*program, *overrides, f"output_dir={settings.output_dir}", *dict.fromkeys(flags)])
-    row = {
-        "time": f"{datetime.now():%Y-%m-%d %H:%M}",
-        "folder": str(Path.cwd()),
-        "command": command,
-        "versions": versions,
-    }
-    with (settings.output_dir / _COMMANDS).open("a", encoding="utf-8") as file:
-        file.write(json.dumps(row) + "\n")
 
 
 def write_run_report(run: Path) -> None:
     from stages.reports import charts, pictures
 
     plan, metrics, evaluation = (
-        _read_json(run / "plan.json"),
+        read_json(run / "plan.json"),
         read_rows(run / "metrics.jsonl"),
-        _read_json(run / "evaluation.json"),
+        read_json(run / EVALUATION),
     )
     config = path.read_text(encoding="utf-8") if (path := run / "config.yaml").exists() else ""
-    generations = read_rows(run / "generations.jsonl")[:_SHOWN_TEXTS]
+    generations = read_rows(run / GENERATIONS)[:_SHOWN_TEXTS]
     model = (yaml.safe_load(config) or {}).get("model", {})
     _write(
         run,
@@ -75,7 +39,7 @@ def write_run_report(run: Path) -> None:
         grids={row["task"]: charts.draw_grid(**row["grid"]) for row in evaluation.get("results", ()) if "grid" in row},
         generations=[row | {"images": pictures.thumbnails(row["images"])} for row in generations],
         completions=read_rows(run / "completions.jsonl")[-_SHOWN_TEXTS:],
-        commands=read_rows(run / _COMMANDS),
+        commands=read_rows(run / COMMANDS),
         config=config,
     )
 
@@ -86,7 +50,7 @@ def write_sweep_report(folder: Path, rows: list[dict[str, Any]]) -> None:
     runs = {f"run {row['run']}": folder / str(row["run"]) for row in rows}
     scores = [
         {f"{one['task']} {one['metric']}": one["score"] for one in results if not one["part_of"]}
-        for results in (_read_json(run / "evaluation.json").get("results", ()) for run in runs.values())
+        for results in (read_json(run / EVALUATION).get("results", ()) for run in runs.values())
     ]
     table = [row | own for row, own in zip(rows, scores, strict=True)]
     _write(
@@ -115,9 +79,3 @@ def _spell(value: Any) -> Any:
     if isinstance(value, int | float):
         return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.4g}"
     return value or ""
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return dict(json.loads(path.read_bytes()))
-    return {}

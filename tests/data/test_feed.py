@@ -15,7 +15,7 @@ from data.order import Cursor
 from data.packing import Packer
 from models.processing import load_encoder
 from planning.data_plan import make_schedule
-from stages.train import build_trainer
+from stages.trainer import build_trainer
 from tests.support.jobs import on_ranks, plan_for
 from tests.support.reference import stock_samples
 from tests.support.tiny_models import load_stock

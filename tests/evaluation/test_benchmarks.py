@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from conf.errors import UserError
-from evaluation.benchmarks import load_tasks
+from evaluation.benchmarks import check_tasks, load_tasks
 from evaluation.running_code import pass_at_k
 from tests.support.benchmark_files import rows_of, write_benchmarks, write_rows
 from tests.support.jobs import command, compose_settings
@@ -116,6 +116,7 @@ def test_scores_equal_the_lm_eval_commands(data, tmp_path, in_chat):
     [
         ("evaluate.tasks=humaneval", "evaluate.run_code=true"),
         ("evaluate.tasks=boolq evaluate.shots=2", "no train file for boolq"),
+        ("evaluate.tasks=mmlu_anatomy evaluate.shots=10", "Lower evaluate.shots"),
         ("evaluate.tasks=mmlu", "no test file for mmlu_virology"),
         ("evaluate.tasks=cmmlu", "no test file for cmmlu_"),
         ("evaluate.tasks=gsm8k", r"test.jsonl, row 6"),
@@ -128,7 +129,21 @@ def test_mistakes(data, tmp_path, options, message):
     write_rows(data / "cmmlu/test.csv", rows_of("cmmlu"))
     (data / "gsm8k/test.jsonl").write_text((data / "gsm8k/test.jsonl").read_text() + '{"question": }\n')
     with pytest.raises(UserError, match=message):
-        load_tasks(compose_settings(f"evaluate.data_dir={data}", *options.split()).evaluate)
+        check_tasks(compose_settings(f"evaluate.data_dir={data}", *options.split()).evaluate)
+
+
+@pytest.mark.parametrize(("task", "file"), [("boolq", "boolq/validation"), ("mmlu_anatomy", "mmlu/anatomy/test")])
+def test_a_table_gives_the_rows_that_json_does(tmp_path, task, file):
+    rows, keys = (
+        rows_of(file.split("/")[0]),
+        compose_settings(f"evaluate.data_dir={tmp_path}", f"evaluate.tasks={task}").evaluate,
+    )
+    write_rows(tmp_path / f"{file}.csv", rows)
+    check_tasks(keys)
+    assert list(load_tasks(keys)[1][0].eval_docs) == rows
+    write_rows(tmp_path / f"{file}.csv", [*rows, rows[0] | {list(rows[0])[-1]: 7}])
+    with pytest.raises(UserError, match=f"row 6 of {task}, the answer 7"):
+        check_tasks(keys)
 
 
 def test_only_a_program_that_gets_through_its_tests_passes():

@@ -1,21 +1,24 @@
 """Scores, needles and prompts."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image
 
-from conf.errors import UserError
+from conf.errors import Stopped, UserError
+from conf.settings import write_settings
 from evaluation.generation import read_questions
+from evaluation.inspection import Inspection
 from evaluation.needle import make_case, run_needle
 from evaluation.subject import Subject
 from models.processing import load_encoder
 from planning import inspection_checks
 from planning.checks import check_settings
 from planning.hardware import place
-from stages.inspection import Inspection
+from stages.inspection import inspect_model
 from tests.support.jobs import compose_settings, on_ranks
 from tests.support.tiny_models import load_stock
 from training.sampling import Completion, Prompt
@@ -99,6 +102,7 @@ def test_prompts_stay_text(tmp_path):
     ("options", "message"),
     [
         ("stages=[train,evaluate]", "must follow one another"),
+        ("stages=[train,export,generate,evaluate]", "must follow one another"),
         ("evaluate.limit=3", "Add evaluate to stages"),
         ("stages=[evaluate]", "needs benchmarks"),
         ("stages=[evaluate] evaluate.tasks=needle evaluate.shots=3", "no effect"),
@@ -122,3 +126,35 @@ def test_a_missing_lm_eval_is_reported_before_training(monkeypatch):
     monkeypatch.setattr(inspection_checks, "find_spec", lambda _: None)
     with pytest.raises(UserError, match="pip install lm-eval"):
         check_settings(compose_settings("stages=[train,export,evaluate]", "evaluate.tasks=mmlu"))
+
+
+def test_a_later_evaluation_gives_the_base_the_runs_template(model_folder, tmp_path):
+    shutil.copytree(model_folder("qwen3"), tmp_path / "hf")
+    trained = compose_settings(
+        f"model.path={model_folder('qwen3')}", "data.template=qwen3", "data.enable_thinking=false"
+    )
+    write_settings(trained, tmp_path / "config.yaml")
+    options = ["stages=[evaluate]", "evaluate.tasks=needle", "evaluate.base=true", "evaluate.needle.lengths=[512]"]
+    settings = compose_settings("hardware=cpu", f"output_dir={tmp_path}", *options)
+    job = Inspection.of(settings, place(settings), None)
+    assert [(one.settings.data.template, one.settings.data.enable_thinking) for one in (job.base, job.model)] == [
+        ("qwen3", False),
+        (None, False),
+    ]
+
+
+def _stop_at_once(job, mesh):
+    with pytest.raises(Stopped):
+        inspect_model(job, mesh, lambda: True)
+    return True
+
+
+def test_a_signal_stops_every_rank(model_folder, tmp_path):
+    options = [
+        f"model.path={model_folder('qwen3')}",
+        "stages=[generate]",
+        "generate.prompts=1",
+        f"output_dir={tmp_path}",
+    ]
+    settings = compose_settings("hardware=cpu", "hardware.devices=2", *options)
+    assert on_ranks(_stop_at_once, Inspection.of(settings, place(settings), None)) == [True, True]

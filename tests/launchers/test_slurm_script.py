@@ -20,7 +20,7 @@ def directives(options, folder):
     check_settings(settings)
     launcher, placement = settings.cluster.bind()(), place(settings, elsewhere=True)
     launcher.check(settings.output_dir, submits=False)
-    script = launcher.script(Request("upslope", placement.device, placement.layout, folder))
+    script = launcher.script(Request(placement.device, placement.layout, folder))
     flags = (shlex.split(line)[1].partition("=") for line in script.splitlines() if line.startswith("#SBATCH"))
     return {flag.removeprefix("--"): value for flag, _, value in flags}
 

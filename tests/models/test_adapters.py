@@ -13,7 +13,7 @@ from data.order import Cursor
 from ops import nf4
 from parallel.sharded_files import ShardFiles
 from stages.export import export_checkpoint
-from stages.train import build_trainer
+from stages.trainer import build_trainer
 from tests.models.test_weights import assert_same, stored
 from tests.support.jobs import compose_settings, on_ranks
 from tests.support.reference import assert_tensors_match, stock_samples

@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 from data.order import Cursor
 from models.builtin_tokenizer import write_builtin_tokenizer
 from models.processing import load_encoder
-from stages.train import build_trainer, run_stages
+from stages.train import run_stages
+from stages.trainer import build_trainer
 from tests.models.test_weights import assert_same, edited, load_and_export, stored
 from tests.support.jobs import on_ranks, plan_for
 from tests.support.tiny_models import CLIP, load_stock

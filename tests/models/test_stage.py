@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from data.order import Cursor
-from stages.train import build_trainer
+from stages.trainer import build_trainer
 from tests.support.jobs import on_ranks, plan_for
 
 

@@ -12,7 +12,7 @@ from models import export as export_module
 from models.matching import stock_shape
 from parallel.shards import gather
 from stages.export import export
-from stages.train import build_trainer
+from stages.trainer import build_trainer
 from tests.support.jobs import on_ranks, plan_for
 from tests.support.reference import stock_processor
 from tests.support.tiny_models import CONFIGS, has_vision, load_stock

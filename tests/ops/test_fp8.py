@@ -4,7 +4,8 @@ from torch import nn
 
 from conf.errors import UserError
 from ops.fp8 import DelayedScaling
-from stages.train import build_trainer, run_stages
+from stages.train import run_stages
+from stages.trainer import build_trainer
 from tests.support.jobs import compose_settings, on_ranks, plan_for, read_metrics
 
 PEAKS = [2.0, 8.0, 4.0, 1.0, 0.5]

@@ -110,5 +110,5 @@ def test_patches_as_a_matrix_product(convolution, shape):
 
 
 def test_the_eager_delta_net_is_plain_torch_whatever_is_installed():
-    for function in (delta_net._convolve, delta_net._delta_rule):
+    for function in (delta_net._convolve, delta_net.chunked_rule):
         assert function.__code__.co_filename.endswith("modeling_qwen3_5.py")

@@ -3,9 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ops.eager.loss import FullLogits
 from ops.portable.loss import CHUNK_TOKENS, Chunked
-from ops.predictions import Head
+from ops.predictions import Head, Predictions
 
 VOCABULARY = 97
 
@@ -18,7 +17,7 @@ def inputs(tokens, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("tokens", [0, 1, CHUNK_TOKENS, 2 * CHUNK_TOKENS + 3])
-@pytest.mark.parametrize("implementation", [FullLogits, Chunked])
+@pytest.mark.parametrize("implementation", [Predictions, Chunked])
 @pytest.mark.parametrize("per_token", [False, True])
 def test_values_and_gradients_equal_torchs(implementation, tokens, per_token):
     hidden, weight, targets = inputs(tokens)

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
-from stages.train import build_trainer, run_stages
+from stages.train import run_stages
+from stages.trainer import build_trainer
 from tests.support.jobs import on_ranks, plan_for, read_metrics
 
 

@@ -13,7 +13,7 @@ from data.order import Cursor
 from models.building import build_skeleton
 from parallel.shards import local
 from stages.export import export
-from stages.train import build_trainer
+from stages.trainer import build_trainer
 from tests.support.jobs import on_ranks, plan_for
 
 GIB = 2**30

@@ -45,14 +45,14 @@ def test_auto_on_an_npu_is_ascend_with_the_devices_that_are_there(plan, monkeypa
 
 def test_a_presets_kernel_that_does_not_fit_is_pinned_with_the_reason(plan):
     job = plan(f"{YARN} hardware=ascend")
-    assert job.to_json()["ops"] == RECOMMENDED | {"rotary_pos_emb_implementation": "eager"}
-    assert "rotary_pos_emb_implementation: eager (npu does not fit: it needs cosines within 1" in job.describe()
+    assert job.to_json()["ops"] == RECOMMENDED | {"rotary_pos_emb_implementation": "lean"}
+    assert "rotary_pos_emb_implementation: lean (npu does not fit: it needs cosines within 1" in job.describe()
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (f"{YARN} hardware=ascend {ROTARY}=npu", f"does not fit this job: .*cosines.* Set {ROTARY}=eager"),
+        (f"{YARN} hardware=ascend {ROTARY}=npu", f"does not fit this job: .*cosines.* Set {ROTARY}=lean"),
         (f"hardware=ascend {ROTARY}=liger_kernel", f"{ROTARY}=liger_kernel does not run on the device npu"),
         ("ops_implementation=npu", "ops_implementation=npu does not run on the device cpu"),
         ("hardware=cuda train.precision=fp32 ops_implementation.attn_implementation=flash_attention_2", "needs .*bf16"),

@@ -15,7 +15,8 @@ from conf.errors import RunError, UserError
 from conf.settings import write_settings
 from models import saved_runs
 from stages.export import export_checkpoint
-from stages.train import build_trainer, run_stages
+from stages.train import run_stages
+from stages.trainer import build_trainer
 from tests.support.jobs import compose_settings, on_ranks, plan_for, read_metrics
 from tests.support.survival import STEPS, assert_same_run, exported, job_options, repeatable_metrics
 from tests.support.tiny_models import has_vision, load_stock, write_model

@@ -16,7 +16,8 @@ from parallel.shards import gather
 from planning.checks import check_settings
 from planning.hardware import place
 from planning.planner import make_plan
-from stages.train import build_trainer, joined, run_stages
+from stages.train import joined, run_stages
+from stages.trainer import build_trainer
 from tests.support.lane import STAND_INS
 from training.callbacks import Callback
 

@@ -7,7 +7,8 @@ import torch
 
 from models.matching import stock_shape
 from parallel.shards import gather
-from stages.train import build_trainer, run_stages
+from stages.train import run_stages
+from stages.trainer import build_trainer
 from tests.support.jobs import on_ranks
 from training.callbacks import Callback
 

@@ -10,7 +10,8 @@ from PIL import Image
 from transformers import AutoTokenizer
 
 from conf.errors import UserError
-from stages.train import build_trainer, run_stages
+from stages.train import run_stages
+from stages.trainer import build_trainer
 from tests.support.data import write_jsonl, write_megatron
 from tests.support.jobs import ROOT, on_ranks, plan_for, read_metrics, train_and_record
 from tests.support.reference import assert_tensors_match, stock_samples

@@ -5,7 +5,8 @@ import torch
 
 from conf.errors import RunError, UserError
 from stages.rehearse import _stock_model
-from stages.train import build_trainer, run_stages
+from stages.train import run_stages
+from stages.trainer import build_trainer
 from tests.support.corpus import MAX_LENGTH
 from tests.support.jobs import on_ranks, plan_for, read_metrics, train_and_record
 from training import engine

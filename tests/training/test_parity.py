@@ -6,7 +6,7 @@ import torch
 from data.order import Cursor
 from data.packing import Packer
 from data.samples import RowSize
-from stages.train import build_trainer
+from stages.trainer import build_trainer
 from tests.support.corpus import MAX_LENGTH, ROWS_A_STEP
 from tests.support.jobs import on_ranks, read_metrics, train_and_record
 from tests.support.parity import check_parity
@@ -71,6 +71,19 @@ def test_other_families(parity_plan, model, layout):
 )
 def test_options_do_not_change_the_result(parity_plan, model, layout, options):
     check_parity(parity_plan(model, f"{ALL_LAYOUTS[layout]} {options}"))
+
+
+def _train_compiled(plan, mesh):
+    graphs = torch._dynamo.utils.counters["stats"]
+    gradients = train_and_record(plan, mesh)
+    assert 0 < graphs["unique_graphs"] <= 8, graphs  # not one for each length
+    return gradients
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["parallel=single", "parallel=tp2 hardware.devices=4 train.recompute=full"])
+def test_compiled_blocks(parity_plan, options):
+    check_parity(parity_plan("qwen3", f"train.compile=true {options}"), work=_train_compiled)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from conf.errors import UserError
-from stages.train import build_trainer, run_stages
+from stages.train import run_stages
+from stages.trainer import build_trainer
 from tests.support.jobs import command, on_ranks, plan_for, read_metrics
 from tests.support.reference import assert_tensors_match, stock_processor
 from tests.support.survival import exported

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from data.images import decode_picture
-from stages.train import build_trainer
+from stages.trainer import build_trainer
 from tests.support.jobs import on_ranks
 from tests.support.tiny_models import CONFIGS, UNDESCRIBED, has_vision, load_stock
 from training.sampling import Prompt, Sampling, _choose, sample
