@@ -147,6 +147,8 @@ def _check_parts(settings: Settings, family: Family) -> None:
         raise UserError("train.router_bias_rate has no effect: this job trains no router with a bias. Remove it.")
     if settings.fp8 and not family.is_described:
         raise UserError("FP8 needs a description of the model's family. Set fp8=none.")
+    if train.compile and not family.is_described:
+        raise UserError("train.compile needs a description of the model's family. Set train.compile=false.")
 
 
 def _check_tuning(settings: Settings) -> None:
