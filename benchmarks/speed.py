@@ -26,7 +26,7 @@ from benchmarks.kernels import peak_mib
 from benchmarks.runs import ROOT, Run, apart, run_peer, run_upslope
 from benchmarks.settings import compose_settings
 from data import demo
-from ops.device import DTYPES, configure_npu
+from ops.device import DTYPES, configure_npu, measure_tflops
 from ops.portable.loss import Chunked
 from ops.predictions import Head
 from planning.hardware import place
@@ -52,7 +52,7 @@ class Suite:
         return [f"model.path={_download(TEXT)}", f"data.path={self.chats}", *sizes, *options, *self.overrides]
 
     def sft(self) -> Iterator[Line]:
-        ours, peer = run_upslope(self.job()), run_peer("sft", self.job())
+        ours, peer = run_upslope(self.job("hardware.peak_tflops=1")), run_peer("sft", self.job())
         yield self._speeds("Full SFT, beside TRL", ours, peer, "1.6")
         yield (
             "Its peak memory, MiB",
@@ -61,8 +61,9 @@ class Suite:
             ours.peak_mib / peer.peak_mib,
             "at most 1",
         )
-        share = sum(row["mfu"] * row["tokens"] / row["tokens_per_s"] for row in ours.rows[1:]) / ours.seconds
-        yield "Its share of the matmul rate", "", "", share, "0.7"
+        tflops = sum(row["mfu"] * row["tokens"] / row["tokens_per_s"] for row in ours.rows[1:]) / ours.seconds
+        rate = apart(_time_matmuls, self.overrides)
+        yield "Its GFLOP/s, beside square matmuls", f"{tflops * 1000:,.0f}", f"{rate * 1000:,.0f}", tflops / rate, "0.7"
 
     def lora(self) -> Iterator[Line]:
         import peft
@@ -162,12 +163,22 @@ class SynchronousSave(Callback):
         result.parts["save_s"] = time.perf_counter() - started
 
 
-def _time_loss(is_chunked: bool, overrides: list[str]) -> tuple[float, float, float]:
-    """4,096 tokens of Qwen2.5-0.5B's head, forward and backward."""
+def _find_device(overrides: list[str]) -> tuple[torch.device, torch.dtype]:
     placement = place(compose_settings(*overrides))
     if placement.device == "npu":
         configure_npu()
-    device, dtype = torch.device(placement.device), DTYPES[placement.precision]
+    return torch.device(placement.device), DTYPES[placement.precision]
+
+
+def _time_matmuls(overrides: list[str]) -> float:
+    """The median of many of the measurements that a run makes once, for its MFU."""
+    device, dtype = _find_device(overrides)
+    return statistics.median(measure_tflops(device, dtype) for _ in range(100))
+
+
+def _time_loss(is_chunked: bool, overrides: list[str]) -> tuple[float, float, float]:
+    """4,096 tokens of Qwen2.5-0.5B's head, forward and backward."""
+    device, dtype = _find_device(overrides)
     torch.manual_seed(0)
     hidden, weight = (torch.randn(rows, 896).mul_(0.2).to(device, dtype).requires_grad_() for rows in (4096, 151936))
     targets, results = torch.randint(len(weight), (len(hidden),)).to(device), []
