@@ -85,6 +85,7 @@ class Suite:
         (self.scratch / "pictures.json").write_text(json.dumps(list(demo.demo_rows("chat", True, range(12)))))
         job = self.job(f"model.path={_download(VISION)}", f"data.path={self.scratch / 'pictures.json'}")
         job += ["data.max_pixels=262144", "train.global_batch_size=3", "train.max_steps=3", "train.recompute=none"]
+        job.append("data.max_length=128")  # one picture a micro-batch, as the peer has
         yield self._speeds("SmolVLM SFT, beside the Trainer", run_upslope(job), run_peer("trainer", job), "1.2")
 
     def moe(self) -> Iterator[Line]:
@@ -113,10 +114,13 @@ class Suite:
         yield "Its peak memory, MiB", f"{memory:,.0f}", f"{full_memory:,.0f}", memory / full_memory, "at most 0.2"
 
     def ranks(self) -> Iterator[Line]:
+        """FSDP2 communicates for each micro-batch, so it gets few, and a pipeline many. Huge pages serve gloo's copies."""
         job = self.job("data.max_length=512", "train.global_batch_size=24", "train.max_steps=3")
-        alone = run_upslope(job, threads=1)
-        for name, option, target in (("fsdp2", "parallel.dp=2", "1.7"), ("pp2", "parallel.pp=2", "1.5")):
-            yield self._speeds(f"`{name}` on 2 ranks, beside 1", run_upslope([*job, option], threads=1), alone, target)
+        job.append("hardware.env.THP_MEM_ALLOC_ENABLE=1")
+        alone = run_upslope([*job, "train.micro_batch_size=2"], threads=1)
+        fsdp2 = ["parallel.dp=2", "train.micro_batch_size=6", "parallel.reshard_after_forward=false"]
+        for name, options, target in (("fsdp2", fsdp2, "1.7"), ("pp2", ["parallel.pp=2"], "1.5")):
+            yield self._speeds(f"`{name}` on 2 ranks, beside 1", run_upslope(job + options, threads=1), alone, target)
 
     def save(self) -> Iterator[Line]:
         saving = ["checkpoint=default", "checkpoint.save_steps=1", "checkpoint.keep_max=1", "train.max_steps=4"]
