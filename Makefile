@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 ASCEND := .venv-ascend
 pin = $(shell grep -h '^$(1)==' requirements-*.txt)
+# The tests start hundreds of processes, which would each compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup run test test-slow test-ascend lint benchmark
 
@@ -33,13 +35,13 @@ else
 	$(PYTHON) -m venv $(ASCEND)
 	$(ASCEND)/bin/pip install --quiet -r requirements-ascend.txt
 endif
-	$(ASCEND)/bin/pip install --quiet $(call pin,pytest) $(call pin,hypothesis)
+	$(ASCEND)/bin/pip install --quiet $(call pin,pytest) $(call pin,pytest-xdist) $(call pin,hypothesis)
 	$(ASCEND)/bin/python tests/ascend/placeholders.py $(ASCEND)/cann-placeholders
 	touch $@
 
 test-ascend: $(ASCEND)/.installed
-	LD_LIBRARY_PATH=$(CURDIR)/$(ASCEND)/cann-placeholders $(ASCEND)/bin/pytest \
-		tests/ascend tests/ops tests/training tests/stages
+	OMP_NUM_THREADS=1 LD_LIBRARY_PATH=$(CURDIR)/$(ASCEND)/cann-placeholders $(ASCEND)/bin/pytest --numprocesses 2 \
+		tests/ascend tests/ops tests/training tests/stages --ignore tests/stages/test_reports.py
 
 lint: setup
 	$(BIN)/ruff check .

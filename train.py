@@ -2,11 +2,12 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 import dispatch
 from conf.command_line import run_command_line
@@ -20,10 +21,11 @@ from sweeping import run_in_sweep, sweep_outcome
 def compose_and_run(config: DictConfig) -> None:
     composed = HydraConfig.get()
     output_dir = Path(composed.runtime.output_dir)
+    overrides: Any = OmegaConf.to_container(composed.overrides.task, resolve=False)  # so a secret stays a reference
     try:
         if composed.mode is RunMode.MULTIRUN:
-            run_in_sweep(config, composed.overrides.task, output_dir)
-        elif job := dispatch.run(read_settings(config, composed.overrides.task).changed(output_dir=output_dir)):
+            run_in_sweep(config, overrides, output_dir)
+        elif job := dispatch.run(read_settings(config, overrides).changed(output_dir=output_dir)):
             dispatch.follow(job, output_dir)
     except RunError as error:
         if composed.mode is RunMode.RUN:

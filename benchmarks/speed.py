@@ -114,7 +114,7 @@ class Suite:
         yield "Its peak memory, MiB", f"{memory:,.0f}", f"{full_memory:,.0f}", memory / full_memory, "at most 0.2"
 
     def ranks(self) -> Iterator[Line]:
-        """FSDP2 communicates for each micro-batch, so it gets few, and a pipeline many. Huge pages serve gloo's copies."""
+        """FSDP2 gets few micro-batches, since it pays for each, and a pipeline many. Huge pages serve gloo."""
         job = self.job("data.max_length=512", "train.global_batch_size=24", "train.max_steps=3")
         job.append("hardware.env.THP_MEM_ALLOC_ENABLE=1")
         alone = run_upslope([*job, "train.micro_batch_size=2"], threads=1)

@@ -5,8 +5,11 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import get_args_parser
+from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import CompactHydraException, HydraException, MissingConfigException
@@ -59,6 +62,8 @@ def run_command_line(hydra_main: Callable[[], None]) -> None:
 
 def prepare_arguments(arguments: list[str]) -> list[str]:
     parsed = get_args_parser().parse_intermixed_args(arguments)
+    if parsed.help:  # Hydra would copy all its sources for each group that it lists, which takes a second
+        ConfigLoaderImpl.get_group_options = _group_options  # type: ignore[method-assign,assignment]
     if parsed.shell_completion:
         return arguments
     if parsed.config_dir and (own := str(Path(parsed.config_dir).expanduser().absolute())) not in sys.path:
@@ -124,6 +129,10 @@ def _prepare_override(override: str, sweep: bool) -> str:
     # A comma separates a sweep's values, but a device list in a variable is one value.
     values = value.split(",") if sweep and not name.startswith("hardware.env.") else [value]
     return f"{key}=" + ",".join(map(_quoted, values))
+
+
+def _group_options(loader: ConfigLoaderImpl, group_name: str, results_filter: Any = ObjectType.CONFIG) -> list[str]:
+    return loader.repository.get_group_options(group_name, results_filter)
 
 
 def _quoted(text: str) -> str:

@@ -23,6 +23,8 @@ _GROUPS = (
     "task/grpo",
     "peft/lora",
     "optimizer/adamw",
+    "scheduler/constant",
+    "scheduler/cosine",
     "scheduler/wsd",
 )
 _NAMES = {int: "integer", float: "number", str: "text", bool: "true, false", NoneType: "null", Path: "path", Any: "any"}

@@ -1,6 +1,8 @@
 """Starts a job's ranks on this machine, and stops them all when one fails or the user interrupts."""
 
+import atexit
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -28,6 +30,9 @@ from launchers.signals import STOP_SIGNALS, StopRequest, handling, listening
 # How long the other ranks get to report, once one has failed. Their errors may be the cause or its echo.
 _REPORT_SECONDS = 0.5
 
+# A last collection of all that torch has imported would take a second or two, here and in the fork server.
+atexit.register(gc.freeze)
+
 
 @dataclass(frozen=True)
 class _Failure:
@@ -46,7 +51,7 @@ class LocalLauncher:
         # A fork would share a device's driver state, and comes too late for variables that are read at import.
         if device == "cpu" and not environment:
             self._context = multiprocessing.get_context("forkserver")
-            self._context.set_forkserver_preload(list(libraries))
+            self._context.set_forkserver_preload([*libraries, __name__])
             # The server inherits this, and so neither prints a traceback at Ctrl-C nor dies while the ranks save.
             with handling((signal.SIGINT, *STOP_SIGNALS), signal.SIG_IGN), _own_import_path():
                 forkserver.ensure_running()

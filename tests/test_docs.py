@@ -34,6 +34,7 @@ def test_the_key_reference_is_current_and_whole():
         "model.name",
         "model.architecture",
         "ops_implementation.preset",
+        "observe.callbacks._target_",
     }
 
 

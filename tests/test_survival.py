@@ -62,6 +62,7 @@ def test_kill_9_at_any_moment_changes_nothing(job, unbroken, tmp_path):
     assert {path.name for path in run.glob(".*")} == {".lock"}
 
 
+@pytest.mark.slow
 def test_a_signal_saves_and_a_live_run_keeps_its_folder(job, unbroken, tmp_path):
     run, rarely = tmp_path / "run", [*job, "checkpoint.save_steps=null", "checkpoint.save_epochs=null"]
     for step, send in [
@@ -84,6 +85,7 @@ def test_a_signal_saves_and_a_live_run_keeps_its_folder(job, unbroken, tmp_path)
     assert_same_run(run, unbroken)
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_its_bad_runs(model_folder, corpus, tmp_path):
     options = [f"model.path={model_folder('qwen3')}", f"data.path={corpus(False)}", "hardware=cpu", "output_dir=sweep"]
     options += [f"checkpoint.output_dir={tmp_path}/saved"]

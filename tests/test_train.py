@@ -28,6 +28,9 @@ def test_the_demo_learns_to_describe_unseen_pictures(tmp_path):
         "train.log",
         "checkpoints",
         "hf",
+        "report.html",
+        "commands.jsonl",
+        "tensorboard",
         ".lock",
     }
     assert "attn_implementation: sdpa" in result.stdout == (run / "train.log").read_text()
@@ -54,6 +57,7 @@ def test_the_headline_job_plans(tmp_path):
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_the_headline_job_rehearses(tmp_path):
     result = command(*HEADLINE, "rehearse=true", "output_dir=run", cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
@@ -73,6 +77,7 @@ def test_a_sweep_of_rehearsals_over_the_families(model_folder, corpus, tmp_path)
     assert "real tokenizer" not in result.stdout
 
 
+@pytest.mark.slow
 def test_a_sweep_with_chinese_and_spaced_paths(model_folder, corpus, tmp_path):
     shutil.copytree(model_folder("qwen3"), tmp_path / "模型 一")
     shutil.copy(corpus(False), tmp_path / "数据 (1).jsonl")

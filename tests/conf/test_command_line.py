@@ -61,7 +61,7 @@ def quick(tmp_path):
         ("data.streaming=true", "describes your own file"),
         ("train.validate_steps=5", "needs data to validate on"),
         ("train.global_batch_tokens=9999 train.global_batch_size=4", "both size a step"),
-        ("stages=[prepare,export]", "with none left out"),
+        ("stages=[prepare,export]", "must follow one another"),
         ("model=null", "model=null is not valid"),
         ("model.architecture.hidden_size=8", "change it with model.config.KEY"),
         ("scheduler.warmup_ratio=null", "scheduler.warmup_ratio=null is not valid: it needs a value"),
@@ -110,6 +110,7 @@ def test_tab_completion(quick, typed, offered):
     assert quick("-sc", "query=bash", COMP_LINE=f"python train.py {typed}").stdout.split() == [offered]
 
 
+@pytest.mark.slow
 def test_every_option_composes():
     assert len(OPTIONS) > 25
     assert all(compose_settings(option).seed == 42 for option in OPTIONS)

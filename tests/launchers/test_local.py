@@ -61,6 +61,7 @@ def _is_running(process):
         ("launcher_killed", -signal.SIGKILL, ""),
     ],
 )
+@pytest.mark.slow
 def test_endings(model_folder, corpus, tmp_path, ending, code, message):
     options = [f"model.path={model_folder('qwen3')}", f"data.path={corpus(False)}", "parallel=pp2", "hardware=cpu"]
     job = subprocess.Popen(

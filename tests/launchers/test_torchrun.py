@@ -6,11 +6,13 @@ import sys
 import time
 from datetime import timedelta
 
+import pytest
 import torch.distributed as dist
 
 from tests.support.jobs import ROOT, offline_environment, read_metrics
 
 
+@pytest.mark.slow
 def test_ranks_that_torchrun_starts_join_in_one_folder(model_folder, corpus, tmp_path):
     # The agents' own store would listen on every address, so this stands in for it with the same variables.
     listener = socket.create_server(("127.0.0.1", 0))

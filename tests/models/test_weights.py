@@ -42,6 +42,7 @@ def plan(corpus, tmp_path):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.slow
 def test_weights_and_buffers_are_from_pretraineds_and_export_unchanged(model_folder, plan, name):
     source = model_folder(name)
     job = plan(source, "parallel=tp2pp2" if has_vision(name) else "hardware.devices=2")

@@ -66,6 +66,7 @@ def _peak_growth(plan, mesh):
 
 
 @pytest.mark.parametrize(("layout", "shards"), LAYOUTS.items())
+@pytest.mark.slow
 def test_peak_memory_while_loading_and_exporting_a_1_gb_model(large_model, corpus, tmp_path, layout, shards):
     plan = plan_for(tmp_path, f"model.path={large_model}", f"data.path={corpus(False)}", layout)
     peaks = on_ranks(_peak_growth, plan)

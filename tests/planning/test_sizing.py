@@ -52,6 +52,7 @@ def test_presets_plan_offline(plan, preset):
 
 
 @pytest.mark.parametrize("recipe", [name for name in options_of("experiment") if "sharegpt4v" not in name])
+@pytest.mark.slow
 def test_each_recipe_fits_its_hardware(plan, recipe):
     assert plan(f"experiment={recipe}").sizing.fits
 

@@ -60,6 +60,7 @@ def test_a_job_runs_what_was_submitted_and_matches_the_local_run(cluster, job, l
     assert not [path for path in run.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_signalled_and_a_pre_empted_job_carry_on(cluster, job, local_run, tmp_path):
     run, options = tmp_path / "run", [*TWO_BY_TWO, SLOWLY, "checkpoint.resume=never", "checkpoint.save_epochs=null"]
     process = start(*job, *options, "output_dir=run", "cluster.wait=true", cwd=tmp_path, env=cluster.env)
@@ -75,6 +76,7 @@ def test_a_signalled_and_a_pre_empted_job_carry_on(cluster, job, local_run, tmp_
     assert_same_run(run, local_run)
 
 
+@pytest.mark.slow
 def test_a_failure_on_rank_1_fails_the_job(cluster, job, tmp_path):
     options = ["cluster=slurm", "cluster.nodes=2", "cluster.wait=true", FAILS]
     result = command(*job, *options, cwd=tmp_path, env=cluster.env)
@@ -84,6 +86,7 @@ def test_a_failure_on_rank_1_fails_the_job(cluster, job, tmp_path):
     assert (ended["JobState"], ended["ExitCode"] != "0:0") == ("FAILED", True)
 
 
+@pytest.mark.slow
 def test_a_refusal_and_a_failing_setup_line_are_shown(cluster, job, tmp_path):
     refused = command(*job, "cluster=slurm", "cluster.gres=gpu:1", cwd=tmp_path, env=cluster.env)
     assert (refused.returncode, "Invalid generic resource" in refused.stderr) == (2, True)
@@ -92,6 +95,7 @@ def test_a_refusal_and_a_failing_setup_line_are_shown(cluster, job, tmp_path):
     assert (failed.returncode, "/no/set_env.sh: No such file" in failed.stdout) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_each_run_its_own_shape(cluster, job, tmp_path):
     options = ["cluster=slurm", "cluster.wait=true", "hardware.devices=2", "train.max_steps=2", "output_dir=sweep"]
     result = command("-m", *job, *options, "parallel=tp2,tp2pp2", cwd=tmp_path, env=cluster.env)
@@ -105,6 +109,7 @@ def test_a_sweep_gives_each_run_its_own_shape(cluster, job, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_hydras_own_launcher_runs_a_sweep_and_does_not_hide_rank_1(cluster, job, tmp_path):
     tasks = "task._target_=training.tasks.SupervisedFineTuning," + FAILS.partition("=")[2]
     result = command(*STOCK, *job, tasks, "parallel=pp2", "train.max_steps=2", cwd=tmp_path, env=cluster.env)
@@ -117,6 +122,7 @@ def test_hydras_own_launcher_runs_a_sweep_and_does_not_hide_rank_1(cluster, job,
     assert cluster.ended(array)["JobState"] == "FAILED"
 
 
+@pytest.mark.slow
 def test_tasks_that_srun_starts_join_in_one_folder(cluster, job, local_run, tmp_path):
     srun = [shutil.which("srun"), "--nodes=2", "--ntasks-per-node=2", sys.executable, ROOT / "train.py"]
     env = offline_environment(tmp_path) | cluster.env

@@ -107,6 +107,7 @@ def test_a_stage_alone_adds_to_an_earlier_run(run, tmp_path):
     assert all(text in (run / "report.html").read_text() for text in ("Well, then?", "Validation loss", "needle_en_1"))
 
 
+@pytest.mark.slow
 def test_a_sweeps_report_with_a_failed_run_and_the_base_model(model_folder, corpus, tmp_path):
     data = shutil.copy(corpus(False), tmp_path / "rows.jsonl")
     options = [f"model.path={model_folder('qwen3')}", f"data.path={data},{SCRIPT}", "optimizer.lr=0.01,0.1"]
@@ -120,6 +121,7 @@ def test_a_sweeps_report_with_a_failed_run_and_the_base_model(model_folder, corp
     assert min(count(pixels[400:], (0x25, 0x63, 0xEB)), count(pixels[400:], (0xEA, 0x58, 0x0C))) > 200
 
 
+@pytest.mark.slow
 def test_a_hang_ends_with_every_ranks_stack_and_a_report(tmp_path):
     options = ["hardware.devices=2", "observe.callbacks=[{_target_:tests.support.callbacks.Stalls}]", "output_dir=run"]
     result = command(*options, "train.timeout_seconds=6", "data.workers=0", cwd=tmp_path)

@@ -86,6 +86,7 @@ def pipelined(plan, tmp_path_factory):
         "parallel=hsdp parallel.cp=2 parallel.offload_optimizer=true",
     ],
 )
+@pytest.mark.slow
 def test_a_resume_may_change_the_layout(plan, pipelined, tmp_path, layout):
     whole, folder = pipelined[0], shutil.copytree(pipelined[1], tmp_path / "run")
     on_ranks(_train, plan(folder, layout, dropout=0))

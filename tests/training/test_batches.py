@@ -74,6 +74,7 @@ def _train(plan, mesh):
         "data.validation_path=@text.copy.txt train.validate_steps=3",
     ],
 )
+@pytest.mark.slow
 def test_two_layouts_and_a_resume_give_the_same_numbers(plan, files, tmp_path, options):
     shutil.copy(files[0] / "text.txt", files[0] / "text.copy.txt")
     options += " stages=[train] checkpoint=default"

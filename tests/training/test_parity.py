@@ -44,12 +44,14 @@ def test_qwen3_vl(parity_plan, model, layout):
 
 
 @pytest.mark.parametrize("layout", MORE_LAYOUTS)
+@pytest.mark.slow
 def test_remaining_combinations(parity_plan, layout):
     check_parity(parity_plan("qwen3_vl_tied", MORE_LAYOUTS[layout]))
 
 
 @pytest.mark.parametrize("layout", ["fsdp2", "tp2pp2"])
 @pytest.mark.parametrize("model", ["llama_tied", "qwen2", "qwen3", "idefics3", "qwen3_moe", "qwen3_5"])
+@pytest.mark.slow
 def test_other_families(parity_plan, model, layout):
     check_parity(parity_plan(model, LAYOUTS[layout]))
 
@@ -96,6 +98,7 @@ def test_compiled_blocks(parity_plan, options):
         ("language", LANGUAGE, "fsdp_tp"),
     ],
 )
+@pytest.mark.slow
 def test_frozen_parts(parity_plan, parts, frozen, layout):
     check_parity(parity_plan("qwen3_vl_tied", f"{ALL_LAYOUTS[layout]} model.freeze=[{parts}]"), frozen)
 

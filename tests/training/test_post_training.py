@@ -225,6 +225,7 @@ def test_mistakes(plan, options, message):
         slow("model=qwen3_5_35b_a3b task=grpo peft=qlora parallel=tp2 parallel.ep=2"),
     ],
 )
+@pytest.mark.slow
 def test_a_rehearsal_with_pictures(tmp_path, options):
     result = command(*options.split(), "rehearse=true", "data.workers=0", cwd=tmp_path)
     assert "The rehearsal passed" in result.stdout, result.stderr
