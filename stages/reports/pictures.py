@@ -43,7 +43,7 @@ def draw_layout(plan: dict[str, Any]) -> Markup:
                 va="center",
             )
         for stage in range(pp):
-            count = f", {sum(layers[stage::pp])} layers" if layers else ""
+            count = f", {sum(layers[stage::pp])} layer(s)" if layers else ""
             axes.text(-0.3, stage + 0.48, f"stage {stage}{count}", ha="right", va="center", color="#475569")
         for copy in range(shown):
             axes.text(copy * (width + 0.4) + width / 2, -0.3, f"dp {copy}", ha="center", color="#475569")
