@@ -11,7 +11,9 @@ from conf.reference import write_reference
 from conf.settings import known_keys
 from conf.task_keys import TASK_KEYS
 from planning.checks import check_settings
-from tests.support.jobs import ROOT, compose_settings, plan_for
+from planning.hardware import place
+from planning.planner import make_plan
+from tests.support.jobs import ROOT, compose_settings
 from tests.support.tuning import write_pairs
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -87,6 +89,7 @@ def test_each_command_dry_runs(line, model_folder, tmp_path):
         word for word in shlex.split(line) if word != "..." and not re.match("rehearse|checkpoint.(resume|load)", word)
     ]
     options = [f"{key}={own[key]}" if (key := word.partition("=")[0]) in own else word for word in words]
-    settings = compose_settings(*options, "dry_run=true")
+    is_planned = "stages=[prepare]" not in options
+    settings = compose_settings(f"output_dir={tmp_path}", *options, f"dry_run={is_planned}")
     check_settings(settings)
-    assert "train" not in settings.stages or plan_for(tmp_path, *options, "dry_run=true").sizing.fits
+    assert "train" not in settings.stages or make_plan(settings, place(settings), tmp_path).sizing.fits
