@@ -120,9 +120,17 @@ class StockCheck(Callback):
     def _stock_forward(self, sample: Sample) -> tuple[Tensor, Any]:
         ids, places = torch.from_numpy(sample.ids)[None], torch.from_numpy(sample.labelled).nonzero()[:, 0] - 1
         images = [decode_picture(picture) for _, picture in sample.pictures]
-        inputs = self.stage.vision.stock_inputs(images, ids) if self.stage.vision and images else {}
+        shown, inputs = ids, {}
+        if (vision := self.stage.vision) and images:
+            # A model may write the image token, which stock code would take for an image's. Only its embedding sees it.
+            shown = ids.masked_fill((ids == vision.image_token_id) & torch.from_numpy(sample.labelled), 0)
+            inputs = vision.stock_inputs(images, shown)
         picks = "logits_to_keep" in inspect.signature(self.stock.forward).parameters
-        output = self.stock(input_ids=ids, use_cache=False, **inputs, **{"logits_to_keep": places} if picks else {})
+        embedding = self.stock.get_input_embeddings()
+        with embedding.register_forward_pre_hook(lambda _, given: (ids,) if given[0] is shown else None):
+            output = self.stock(
+                input_ids=shown, use_cache=False, **inputs, **{"logits_to_keep": places} if picks else {}
+            )
         return output.logits[0, slice(None) if picks else places], self._stock_balancing(output) * ids.numel()
 
     def _stock_balancing(self, output: Any) -> Any:
