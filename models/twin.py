@@ -65,4 +65,9 @@ def twin_config(config: dict[str, Any], vocabulary: int, layers: int) -> dict[st
 def write_twin(config: dict[str, Any], seed: int, folder: Path) -> None:
     """Save random weights with stock code, so that the rehearsal reads them as it would a real checkpoint."""
     torch.manual_seed(seed)
-    stock_model(parse_config(config)).save_pretrained(folder)
+    model = stock_model(parse_config(config))
+    for name, parameter in model.named_parameters():
+        if name.endswith(".A_log"):
+            # As drawn, a delta net forgets at once. That hides a leak, and leaves its decay a gradient of rounding.
+            parameter.detach().sub_(4)
+    model.save_pretrained(folder)
