@@ -49,7 +49,8 @@ def linear(layer: Any, hidden: Tensor, bias: Tensor | None, rows: Rows = lambda 
             flat = flat * F.dropout(flat.new_ones(len(flat), layer.in_features), low_rank.dropout)[:, low_rank.inputs]
         narrow = F.linear(flat, local(layer.lora_A))
         output = torch.addmm(output, narrow, _matrix(layer, rows, "lora_B").T, alpha=low_rank.scale)
-    return (output if bias is None else output + bias).unflatten(0, hidden.shape[:-1])
+    output = output if bias is None else output + bias
+    return output if flat is hidden else output.unflatten(0, hidden.shape[:-1])  # FSDP2 warns of a tower's view
 
 
 def _matrix(layer: nn.Module, rows: Rows, name: str = "weight") -> Tensor:
