@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 import time
 from datetime import timedelta
 from typing import Any
@@ -57,6 +58,12 @@ def configure_npu() -> None:
     # Prebuilt kernels, since each new pack length would compile again. Plain layouts, since FSDP2 copies raw storage.
     torch_npu.npu.set_compile_mode(jit_compile=False)
     torch_npu.npu.config.allow_internal_format = False
+
+
+def configure_compiler(device: torch.device) -> None:
+    """torch_npu would take over the compiler of a rehearsal's CPU ranks too, and ask for a chip."""
+    if device.type == "cpu" and (hooks := sys.modules.get("torch_npu.utils._dynamo")):
+        hooks.disable_register_inductor_npu()
 
 
 def peak_memory_mib(device: torch.device) -> float:

@@ -19,7 +19,7 @@ from models.processing import find_stop_ids, load_encoder
 from models.sharding import shard_model
 from models.stage import Stage
 from models.vision.adapter import VisionAdapter
-from ops.device import DTYPES
+from ops.device import DTYPES, configure_compiler
 from ops.fp8 import DelayedScaling
 from ops.self_check import check_kernels
 from parallel.mesh import Mesh
@@ -115,6 +115,7 @@ def _build_stage(
     if settings.fp8 and layers:
         stage.fp8 = DelayedScaling(settings.fp8, layers, mesh.device)
     if settings.train.compile:
+        configure_compiler(mesh.device)
         compile_blocks(stage.model.get_submodule(stage.family.decoder).layers)
     return stage
 

@@ -33,7 +33,8 @@ def test_the_demo_learns_to_describe_unseen_pictures(tmp_path):
         "tensorboard",
         ".lock",
     }
-    assert "attn_implementation: sdpa" in result.stdout == (run / "train.log").read_text()
+    assert "attn_implementation: sdpa" in result.stdout
+    assert result.stdout == f"{(run / 'train.log').read_text()}The report is {run / 'report.html'}\n"
     metrics = read_metrics(run)
     assert list(metrics[0]) == METRICS
     assert metrics[-1]["loss"] < metrics[0]["loss"] / 2

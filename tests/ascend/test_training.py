@@ -82,7 +82,7 @@ def _calls_by_module(plan, mesh):
         stack.append(module)
 
     torch.nn.modules.module.register_module_forward_pre_hook(enter)
-    torch.nn.modules.module.register_module_forward_hook(lambda *_: leave(stack.pop()))
+    torch.nn.modules.module.register_module_forward_hook(lambda *_: leave(stack.pop()), always_call=True)
     train_and_record(plan, mesh)
     return {(module.removeprefix("Qwen3_5"), name.removeprefix("npu_")) for module, name in callers}
 
