@@ -64,6 +64,8 @@ def configure_compiler(device: torch.device) -> None:
     """torch_npu would take over the compiler of a rehearsal's CPU ranks too, and ask for a chip."""
     if device.type == "cpu" and (hooks := sys.modules.get("torch_npu.utils._dynamo")):
         hooks.disable_register_inductor_npu()
+        # Inductor loads this only if no device is registered yet, and importing torch_npu registers one.
+        from torch._inductor.codegen import cpu_device_op_overrides  # noqa: F401
 
 
 def peak_memory_mib(device: torch.device) -> float:

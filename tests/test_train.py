@@ -14,6 +14,7 @@ from tests.support.tiny_models import load_stock
 
 HEADLINE = ("model=qwen3_vl_8b", "hardware=ascend", "parallel=tp2pp2")
 METRICS = ["step", "loss", "grad_norm", "lr", "tokens", "label_tokens", "tokens_per_s", "mfu", "peak_memory_mib"]
+METRICS += ["data_wait_s", "compute_s", "checkpoint_s"]
 
 
 def test_the_demo_learns_to_describe_unseen_pictures(tmp_path):
