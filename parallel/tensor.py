@@ -8,6 +8,7 @@ every new pack length, and would reduce a block's input gradient once per projec
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -34,13 +35,13 @@ def shard_block(block: nn.Module, columns: Collection[str], rows: Collection[str
                 _shard(layer, key, layer.weight.ndim - 2, mesh)
             if layer.bias is not None:
                 _shard(layer, "bias", 0, mesh)
-            layer.forward = partial(_column_forward, layer)
+            layer.forward = MethodType(_column_forward, layer)  # torch 2.10 would compile anew for each partial
         elif name.rpartition(".")[2] in rows:
             for key in ("weight", *["lora_A"] * has_adapter):
                 _shard(layer, key, 1, mesh)
             if has_adapter:
                 layer.low_rank = layer.low_rank._replace(inputs=local_box(layer.weight)[1])
-            layer.forward = partial(_row_forward, layer, mesh)
+            layer.forward, layer.adds_bias = MethodType(_row_forward, layer), mesh.tp_rank == 0
     assert mesh.tp_group is not None
     enter, leave = (gather_for_shards, sum_and_split) if splits else (enter_shards, sum_shards)
     block.register_forward_pre_hook(partial(_enter_block, partial(enter, group=mesh.tp_group)), with_kwargs=True)
@@ -124,8 +125,8 @@ def _column_forward(layer: Any, hidden: Tensor) -> Tensor:
     return linear(layer, hidden, local(layer.bias))
 
 
-def _row_forward(layer: Any, mesh: Mesh, hidden: Tensor) -> Tensor:
-    return linear(layer, hidden, None if layer.bias is None else layer.bias * (mesh.tp_rank == 0))
+def _row_forward(layer: Any, hidden: Tensor) -> Tensor:
+    return linear(layer, hidden, None if layer.bias is None else layer.bias * layer.adds_bias)
 
 
 def _embedding_forward(embedding: nn.Embedding, mesh: Mesh, ids: Tensor) -> Tensor:
