@@ -123,6 +123,7 @@ class JoinedLauncher:
             end(failure)
         finally:
             is_over.set()
+            watcher.join()  # returning from torch while Python exits would abort the process
 
 
 def _meet(seat: Seat, output_dir: Path, number: int) -> tuple[Any, Any]:

@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import FrameType
 
 from conf.errors import Hung
 from conf.layout import Rank
@@ -23,26 +22,28 @@ _MOST_POLL_SECONDS = 5
 @contextmanager
 def watching(output_dir: Path, rank: Rank, seconds: int, attempt: str) -> Iterator[None]:
     """`attempt` is a name that all ranks share, and no earlier run had."""
+    if rank.world_size == 1:
+        yield
+        return
     done = threading.Event()
-    if rank.world_size > 1:
-        folder = output_dir / f"stacks-{attempt}"
-        threading.Thread(target=_watch, args=(folder, rank, seconds, done), daemon=True).start()
+    watcher = threading.Thread(target=_watch, args=(output_dir / f"stacks-{attempt}", rank, seconds, done), daemon=True)
+    watcher.start()
     try:
         yield
     finally:
         done.set()
+        watcher.join()  # a thread that frees a tensor while Python exits aborts the process
 
 
 def _watch(folder: Path, rank: Rank, seconds: int, done: threading.Event) -> None:
-    poll, main = min(seconds / 4, _MOST_POLL_SECONDS), threading.main_thread().ident or 0
-    place: tuple[FrameType, int] | None = None
+    poll, place = min(seconds / 4, _MOST_POLL_SECONDS), None
     since, is_first = time.monotonic(), False
     while not folder.exists():
         if done.wait(poll):
             return
-        frame = sys._current_frames()[main]
-        if place != (frame, frame.f_lasti):
-            place, since = (frame, frame.f_lasti), time.monotonic()
+        earlier, (place, is_new_call) = place, _find_main_thread()
+        if is_new_call or place != earlier:
+            since = time.monotonic()
         elif time.monotonic() - since >= seconds:
             with suppress(FileExistsError):
                 folder.mkdir(parents=True)
@@ -51,6 +52,17 @@ def _watch(folder: Path, rank: Rank, seconds: int, done: threading.Event) -> Non
     if is_first:
         time.sleep(2 * poll + 1)
         _report(folder, rank)
+
+
+def _find_main_thread() -> tuple[tuple[int, int], bool]:
+    """Its frame and instruction, and whether that call is seen for the first time.
+
+    Holding the frame would keep its tensors alive, and a later call may get the same id. So the frame is marked
+    instead, by a flag that only a debugger reads.
+    """
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    is_new_call, frame.f_trace_lines = frame.f_trace_lines, False
+    return (id(frame), frame.f_lasti), is_new_call
 
 
 def _stacks() -> str:
