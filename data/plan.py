@@ -23,7 +23,7 @@ from data.sources.prepared import Prepared
 from data.sources.source import Source
 from data.step_count import count_steps
 from data.survey import Survey, survey_rows
-from data.trial import measure_longest, template_warnings, try_rows
+from data.trial import measure_longest, measure_repeats, template_warnings, try_rows
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,10 @@ def try_data(
         )
     tokens = train.global_batch_tokens or (schedule.windows and schedule.windows.length * train.global_batch_size)
     rows = math.ceil(tokens / statistics.mean(size.tokens for size in sizes)) if tokens else train.global_batch_size
-    measured = _lengths(data, schedule, dict(zip(data.survey.trial_rows, sizes, strict=True)), is_guess=False)
+    by_row = dict(zip(data.survey.trial_rows, sizes, strict=True))
+    if measured := _lengths(data, schedule, by_row, is_guess=False):
+        usable = [row for row in data.survey.usual_rows if by_row[row].labels]
+        measured = replace(measured, repeated=measure_repeats(loader, usable))
     return replace(data, steps=steps, rows_a_step=rows, lengths=measured), warnings
 
 

@@ -1,17 +1,23 @@
 """Encodes a selection of rows, and warns of what the length limit and the template do to them."""
 
+import itertools
+import statistics
 from collections.abc import Iterator
 from contextlib import suppress
 
 from conf.errors import UserError
+from data.batch import collate
 from data.chat import ChatTokenizer
 from data.conversation import Conversation, RowError
 from data.dataset import Dataset, Loader, Row
+from data.prefixes import count_repeated
 from data.reasoning import last_round
 from data.records import Record
-from data.samples import RowSize, SampleEncoder
+from data.samples import RowSize, Sample, SampleEncoder
 from data.sources.prepared import Prepared
 from data.template import uses_tools
+
+_PACKED_ROWS = 16
 
 
 def try_rows(loader: Loader, encoder: SampleEncoder, rows: list[Row]) -> tuple[list[RowSize], list[str]]:
@@ -41,6 +47,18 @@ def measure_longest(loader: Loader, rows: list[Row]) -> int:
     sizes = [loader.measure(row) for row in rows]
     loader.stop_at_bad_rows(sizes)
     return max((length for size in sizes for length in size.lengths), default=0)
+
+
+def measure_repeats(loader: Loader, rows: list[Row]) -> tuple[float, float]:
+    """The tokens of shared prefixes in a row by itself, and those that another row in its pack adds."""
+
+    def count(samples: list[Sample]) -> int:
+        return count_repeated(collate(samples, None, True, None))
+
+    tried = [loader.samples(row) for row in rows[:: -(-len(rows) // _PACKED_ROWS)]]
+    alone = statistics.fmean(map(count, tried))
+    pairs = [count(one + other) - alone for one, other in itertools.pairwise(tried)]
+    return alone, statistics.fmean(pairs or [alone])
 
 
 def template_warnings(chat: ChatTokenizer, dataset: Dataset, rows: list[Row]) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from data.prefixes import Prefixes, on_whole_samples
 from models.families import Family
 from ops.decoding import Cache
 from ops.eager.attention import Pattern
@@ -35,7 +36,7 @@ def tell_attention(model: Any, family: Family) -> None:
 
 
 def _telling(attention: nn.Module, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    ours = {key: kwargs[key] for key in ("sample_lengths", "mesh", "decoding") if key in kwargs}
+    ours = {key: kwargs[key] for key in ("sample_lengths", "prefixes", "mesh", "decoding") if key in kwargs}
     hook = attention.register_forward_pre_hook(
         lambda _, own, named: (own, named | ours), prepend=True, with_kwargs=True
     )
@@ -59,6 +60,7 @@ def _attend(
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     sample_lengths: Sequence[int] | None = None,
+    prefixes: Prefixes | None = None,
     cu_seq_lens_q: Tensor | None = None,
     slopes: Sequence[float] = (),
     mesh: Mesh | None = None,
@@ -79,6 +81,7 @@ def _attend(
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     pattern = Pattern(lengths, is_causal, scale, sliding_window, dropout, softcap, sinks, image_numbers)
     attend = partial(decoding.attend, module) if decoding else attend_fitted
+    own = partial(attend, kernel, pattern=pattern, slopes=slopes[first : first + query.shape[2]])
     with own_randomness(vars(module)["tp_rank"]) if dropout and "tp_rank" in vars(module) else nullcontext():
-        output = attend(kernel, query, key, value, pattern, slopes[first : first + query.shape[2]])
+        output = on_whole_samples(prefixes, own, query, key, value, queries=1)
     return (to_own_tokens(output, group) if group else output).contiguous(), None

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from data.prefixes import on_whole_samples
 from models.attention import install_attention, tell_attention
 from models.families import Family, Site, site_key
 from models.rotary import real_parts, rotary_adapters
@@ -222,17 +223,20 @@ def _convolve(
 ) -> Any:
     convolve = partial(more["decoding"].convolve, convolution, kernel) if "decoding" in more else kernel
     hidden, weight = hidden.transpose(1, 2), convolution.weight[:, 0]
-    if not (group := "mesh" in more and more["mesh"].cp_group):
-        return convolve(hidden, weight, activation, sample_lengths).transpose(1, 2)
-    # Each channel is convolved by itself, so CP trades the tokens for a split of those.
-    hidden, weight = to_own_heads(hidden, group), weight.chunk(group.size())[group.rank()]
-    return to_own_tokens(convolve(hidden, weight, activation, sample_lengths), group).transpose(1, 2)
+    if group := "mesh" in more and more["mesh"].cp_group:
+        # Each channel is convolved by itself, so CP trades the tokens for a split of those.
+        hidden, weight = to_own_heads(hidden, group), weight.chunk(group.size())[group.rank()]
+    output = on_whole_samples(
+        more.get("prefixes"), lambda own: convolve(own, weight, activation, sample_lengths), hidden
+    )
+    return (to_own_tokens(output, group) if group else output).transpose(1, 2)
 
 
 def _delta_rule(
     kernel: Any, net: nn.Module, *heads: Tensor, g: Tensor, beta: Tensor, sample_lengths: list[int], **more: Any
 ) -> tuple[Tensor, None]:
     rule = partial(more["decoding"].delta_rule, net) if "decoding" in more else kernel
-    if not (group := "mesh" in more and more["mesh"].cp_group):
-        return rule(*heads, g, beta, sample_lengths), None
-    return to_own_tokens(rule(*(to_own_heads(part, group) for part in (*heads, g, beta)), sample_lengths), group), None
+    group = "mesh" in more and more["mesh"].cp_group
+    parts = (to_own_heads(part, group) if group else part for part in (*heads, g, beta))
+    output = on_whole_samples(more.get("prefixes"), lambda *own: rule(*own, sample_lengths), *parts, queries=1)
+    return to_own_tokens(output, group) if group else output, None

@@ -53,6 +53,7 @@ def shard_model(
     all_routers = _find(all_layers, family.router)
     stage.head_name = cut_to_stage(model, family, chunks, mesh.is_first_stage, mesh.is_last_stage)
     stage.vision, stage.predictions = vision, kernels["cross_entropy_loss_implementation"].load()
+    stage.shares_prefixes = shares_prefixes(family, model.config.get_text_config(), kernels)
     layers = {index: all_layers[index] for chunk in chunks for index in chunk}
     tower = family.tower if mesh.is_first_stage else None
     tower_layers = list(model.get_submodule(tower.layers)) if tower else []
@@ -89,6 +90,12 @@ def shard_model(
     for unit in vision_units:
         gather_once(unit)
     return stage
+
+
+def shares_prefixes(family: Family, text_config: Any, kernels: Kernels) -> bool:
+    """Not where routers are balanced, since their load counts every token of every sample."""
+    is_balanced = family.router_bias or balancing_weight(family, text_config)
+    return family.is_described and not is_balanced and kernels["attn_implementation"].name != "eager"
 
 
 def partial_parameters(stage: Stage) -> set[nn.Parameter]:

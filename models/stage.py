@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data.batch import Batch
+from data.prefixes import Prefixes, share_prefixes
 from models.balancing import Balance
 from models.building import stored_tensors
 from models.families import Family
@@ -36,6 +37,7 @@ class Share(NamedTuple):
     first_label: int
     places: Places  # of image features, among the tokens that this rank holds between the layers
     shape: tuple[int, ...]  # of those tokens
+    prefixes: Prefixes | None  # with these, all of the above is of the distinct tokens
 
 
 def cut_to_stage(model: Any, family: Family, chunks: list[range], first: bool, last: bool) -> str:
@@ -86,6 +88,7 @@ class Stage(nn.Module):
         self.fp8: DelayedScaling | None = None
         self.balancing_weight = 0.0  # of one layer's loss
         self.router_bias_rate = 0.0
+        self.shares_prefixes = False
         self.has_adapter = False
         self.replaced: Sequence[str] = ()  # frozen weights that came with the adapter
         self.cache: Cache | None = None  # while it generates
@@ -152,7 +155,8 @@ class Stage(nn.Module):
         """Run one micro-batch. The last stage returns its score, and the others what the next stage receives."""
         index, mesh = int(index), self.mesh
         self.before_micro_batch(index, *[chunk] * bool(chunk))
-        share, decoder = take_share(self.batches[index], mesh), self.model.get_submodule(self.family.decoder)
+        share = take_share(self.batches[index], mesh, self.shares_prefixes and not self.cache)
+        decoder = self.model.get_submodule(self.family.decoder)
         batch, is_last = share.batch, mesh.is_last_stage and chunk == len(self.chunks) - 1
         if mesh.is_first_stage and not chunk:
             inputs: dict[str, Any] = {"inputs_embeds": getattr(decoder, self.family.embed)(batch.input_ids)}
@@ -162,7 +166,9 @@ class Stage(nn.Module):
             assert received is not None
             inputs = {"inputs_embeds": received[: share.shape[0] * share.shape[1]].view(*share.shape, -1)}
         if self.family.tower and self.family.tower.sees_whole_images and len(self.batches[index].image_places):
-            inputs["image_numbers"] = _number_images(self.batches[index], mesh)
+            inputs["image_numbers"] = _number_images(self.batches[index], batch, mesh.device)
+        if share.prefixes:
+            inputs["prefixes"] = share.prefixes
         if self.cache:
             inputs["decoding"], self.cache.turns = self.cache, {}
         if self.family.experts:
@@ -230,7 +236,7 @@ class Stage(nn.Module):
         if head.weight is stored and hidden.requires_grad:
             head = replace(head, summed=vars(module).get("gradient_sum"))
         predictions = self.predictions(hidden, batch.targets, head)
-        if mesh.layout.sequence_shards > 1:
+        if mesh.layout.sequence_shards > 1 or share.prefixes:
             batch = whole.to(mesh.device)  # a task sees the whole micro-batch under any layout
         if mesh.cp_group:
             predictions = Joined(predictions.hidden, batch.targets, head, predictions, share.first_label, mesh.cp_group)
@@ -277,12 +283,13 @@ def run_whole(model: Any, ids: Tensor, positions: Tensor, places: Tensor) -> Ten
     return model(input_ids=ids, **options).logits.flatten(0, 1).index_select(0, places)
 
 
-def take_share(batch: Batch, mesh: Mesh) -> Share:
+def take_share(batch: Batch, mesh: Mesh, shares_prefixes: bool) -> Share:
+    batch, prefixes = share_prefixes(batch, mesh.device) if shares_prefixes else (batch, None)
     layout, count = mesh.layout, batch.input_ids.numel()
     if layout.sequence_shards == 1:
         own = batch.to(mesh.device)
         places = Places(own.image_places, slice(None) if own.feature_rows is None else own.feature_rows)
-        return Share(own, range(count), 0, places, tuple(batch.input_ids.shape))
+        return Share(own, range(count), 0, places, tuple(batch.input_ids.shape), prefixes)
     # The rows become one, with a last sample that makes it divide evenly. No label looks at that.
     padding = -count % layout.sequence_shards
     size, part = (count + padding) // layout.cp, (count + padding) // layout.sequence_shards
@@ -304,15 +311,16 @@ def take_share(batch: Batch, mesh: Mesh) -> Share:
     )
     rows = features if moved.feature_rows is None else moved.feature_rows[features]
     places = Places(own.image_places, rows, mesh.tp_group if layout.sequence_parallel else None)
-    return Share(own, range(start, start + size), labels.start, places, (1, part))
+    return Share(
+        own, range(start, start + size), labels.start, places, (1, part), prefixes and prefixes.padded(padding)
+    )
 
 
-def _number_images(batch: Batch, mesh: Mesh) -> Tensor:
+def _number_images(whole: Batch, own: Batch, device: torch.device) -> Tensor:
     """Each token's image, from one on, in the rows that attention sees."""
-    shards, count = mesh.layout.sequence_shards, batch.input_ids.numel()
-    numbers, places = torch.zeros(count + -count % shards, dtype=torch.int32), batch.image_places
-    numbers[places] = (places.diff(prepend=places[:1] - 2) > 1).cumsum(0, dtype=torch.int32)
-    return numbers.view(1 if shards > 1 else len(batch.input_ids), -1).to(mesh.device, non_blocking=True)
+    numbers, places = torch.zeros(len(own.input_ids), sum(own.sample_lengths), dtype=torch.int32), whole.image_places
+    numbers.view(-1)[places] = (places.diff(prepend=places[:1] - 2) > 1).cumsum(0, dtype=torch.int32)
+    return numbers.to(device, non_blocking=True)
 
 
 def _within(places: Tensor, start: int, size: int) -> slice:

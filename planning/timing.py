@@ -184,7 +184,8 @@ def _time_stages(work: Workload, layout: Layout, machine: Machine, tokens: float
 
     held, kept, total = inventory.layers[-1].held(layout), work.activations.layers[-1], len(inventory.layers)
     attention = flops.per_token_pair * lengths.attended / machine.chip.attention_speed
-    products = flops.per_token / (2 if work.uses_fp8 else 1) + attention
+    distinct = 1 - work.shares_prefixes * lengths.repeated_share(tokens)
+    products = distinct * flops.per_token / (2 if work.uses_fp8 else 1) + attention
     moved = own * _PASSES_OVER_KEPT * kept.on_rank(layout, "none", round(lengths.attended)) * (1 + 0.5 * work.uses_fp8)
     moved += (inventory.unpacked.sizes != ()) * 2 * 4 * size * held.frozen  # from NF4, for each pass
     parts = {"adapter": work.has_adapter, "experts": work.top_k, "fsdp": uses_fsdp, "fp8": work.uses_fp8}

@@ -47,8 +47,8 @@ from training.tasks import SupervisedFineTuning
 
 TOLERANCE = 1e-4
 _MOST_RANKS = 8
-_LENGTHS = ((21, 4), (13, 9))  # of a packed and of a padded micro-batch's samples: within a twin's windows, and past
-_NEW_TOKENS = 3
+_LENGTHS = ((21, 6), (13, 9))  # of a packed and of a padded micro-batch's samples: within a twin's windows, and past
+_PROMPT, _NEW_TOKENS = 4, 3
 _PATIENCE = timedelta(minutes=10)
 _EXPECTED, _PASSED = "expected.pt", "passed"
 _CODE = ("ops", "parallel", "models", "training")
@@ -165,11 +165,10 @@ def _digest_code() -> list[str]:
 
 
 def _samples(replica: int) -> list[list[Sample]]:
+    """All start with one prompt, which a pack computes once."""
     draw = np.random.default_rng(replica).integers
-    return [
-        [Sample.of_prompt(draw(VOCABULARY, size=2)).followed_by(draw(VOCABULARY, size=n - 2)) for n in own]
-        for own in _LENGTHS
-    ]
+    prompt = Sample.of_prompt(draw(VOCABULARY, size=_PROMPT))
+    return [[prompt.followed_by(draw(VOCABULARY, size=n - _PROMPT)) for n in own] for own in _LENGTHS]
 
 
 def _write_twin(tiny: dict[str, Any], folder: Path, job: Job) -> None:
@@ -179,7 +178,7 @@ def _write_twin(tiny: dict[str, Any], folder: Path, job: Job) -> None:
     labels, tokens, loss = sum(int(one.labelled.sum()) for one in samples), sum(len(one.ids) for one in samples), 0.0
     for ids in (torch.from_numpy(one.ids) for one in samples):
         output = stock(input_ids=ids[None], use_cache=False)
-        own = F.cross_entropy(output.logits[0, 1:-1], ids[2:], reduction="sum") / labels
+        own = F.cross_entropy(output.logits[0, _PROMPT - 1 : -1], ids[_PROMPT:], reduction="sum") / labels
         own = own + _balancing(stock, output) * len(ids) / tokens
         own.backward()
         loss += own.item()
