@@ -8,7 +8,7 @@ from torch import Tensor
 # Which of a layer's tensors a factor is.
 INPUT, WEIGHT, GRADIENT = range(3)
 _LEAST_FOR_ONEDNN = 2**22  # multiplications; below this its set-up takes longer than the product
-_ROWS_IN_CACHE = 512
+_ROWS_IN_CACHE, _TRANSPOSED_COLUMNS = 512, 128
 
 
 class Products:
@@ -54,6 +54,8 @@ def add_gradient(total: Tensor, upstream: Tensor, inputs: Tensor) -> None:
 
 
 def multiply_by_onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    if left.ndim == 2 and left.stride(1) > 1:  # torch's own copy of a transposed matrix takes one thread
+        left = torch.cat(left.split(_TRANSPOSED_COLUMNS, 1), 1)
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
 
 

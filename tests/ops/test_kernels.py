@@ -59,6 +59,12 @@ def test_a_token_changes_nothing_before_it_or_in_another_sample(made_for, device
         assert (before != after).flatten(2).any(2).nonzero().tolist() == [[0, 3], [0, 4], [0, 5], [0, 6]], kernel.name
 
 
+def test_samples_that_a_cpu_takes_in_blocks_of_keys():
+    key, model = "attn_implementation", replace(MODEL, precision="fp32", tower=None, sliding_window=False)
+    (trial,) = Trials(model, [97, 192, 192, 803], 0).of(key)
+    assert find_mismatch(key, find_kernel(key, "sdpa", "cpu"), trial, model, torch.device("cpu")) is None
+
+
 @pytest.mark.parametrize(("made_for", "device"), NPU)
 def test_more_samples_than_one_npu_call_takes(made_for, device):
     key, model = "attn_implementation", replace(MODEL, heads=Heads(2, 1, 16), tower=None, sliding_window=False)
