@@ -91,7 +91,9 @@ def _lead(settings: Settings, launcher: Launcher | SlurmLauncher) -> Job | None:
         allow_torch_npu(device == "npu")
         ranks = LocalLauncher() if settings.rehearse else launcher
         if not (settings.dry_run or isinstance(ranks, SlurmLauncher)):
-            ranks.prepare(device, {} if settings.rehearse else devices.environment, _libraries(device))
+            # So ranks that are forked share one import of their own code too.
+            libraries = *_libraries(device), "stages.rehearse" if settings.rehearse else "stages.train"
+            ranks.prepare(device, {} if settings.rehearse else devices.environment, libraries)
 
         if "prepare" in settings.stages and not is_trial:
             _prepare(settings)
