@@ -4,11 +4,11 @@ import json
 import re
 import shlex
 import subprocess
-import sys
 
 import pytest
 
 from tests.support.docs import commands
+from tests.support.forked import python
 from tests.support.jobs import ROOT, offline_environment
 from tests.support.recipes import LLAMA_FACTORY, MODEL, write_data
 from tests.support.tiny_models import write_model
@@ -57,13 +57,7 @@ def test_a_benchmark_runs_in_miniature(line, tmp_path):
     write_data(examples.parent)
     module, *arguments = as_python(line)
     more, last = SMALL[module.removeprefix("benchmarks.")]
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.support.miniature", model, module, *arguments, *more.split()],
-        cwd=tmp_path,
-        env=offline_environment(tmp_path) | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
+    env = offline_environment(tmp_path) | {"PYTHONPATH": str(ROOT)}
+    result = python("-m", "tests.support.miniature", model, module, *arguments, *more.split(), cwd=tmp_path, env=env)
     assert result.returncode == 0, result.stderr
     assert last in result.stdout

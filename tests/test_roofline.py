@@ -1,10 +1,8 @@
 """The roofline's counts, against closed forms."""
 
-import subprocess
-import sys
-
 import pytest
 
+from tests.support.forked import python
 from tests.support.jobs import ROOT
 
 LAYERS, WIDTH, INNER, HEADS, KV_HEADS, HEAD, VOCABULARY, TOKENS = 2, 2048, 6144, 16, 8, 128, 151936, 2048
@@ -12,8 +10,7 @@ LAYERS, WIDTH, INNER, HEADS, KV_HEADS, HEAD, VOCABULARY, TOKENS = 2, 2048, 6144,
 
 def run_roofline(*options):
     sizes = f"model.config.num_hidden_layers={LAYERS} data.max_length={TOKENS} train.global_batch_size=2".split()
-    command = [sys.executable, "-m", "benchmarks.roofline", *sizes, *options]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    result = python("-m", "benchmarks.roofline", *sizes, *options, cwd=ROOT)
     assert result.returncode == 0, result.stderr
     names = ("launches", "waits", "tflop")
     totals = [line.replace(",", "").split()[1:] for line in result.stdout.splitlines() if line.split()[:1] == ["all"]]

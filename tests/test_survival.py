@@ -71,7 +71,7 @@ def test_a_signal_saves_and_a_live_run_keeps_its_folder(job, unbroken, tmp_path)
         (1, lambda p: p.send_signal(signal.SIGUSR2)),
         (7, lambda p: signal_all(family(p), signal.SIGTERM)),
     ]:
-        process = start(*rarely, SLOWLY, cwd=tmp_path)
+        process = start(*rarely, SLOWLY, cwd=tmp_path, fresh=True)
         wait_until(lambda: steps_logged(run) >= step or process.poll() is not None)  # noqa: B023
         if step == 1:
             signal_all(family(process), signal.SIGSTOP)

@@ -18,7 +18,7 @@ METRICS += ["data_wait_s", "compute_s", "checkpoint_s"]
 
 
 def test_the_demo_learns_to_describe_unseen_pictures(tmp_path):
-    result = command(cwd=tmp_path)
+    result = command(cwd=tmp_path, fresh=True)
     assert (result.returncode, result.stderr) == (0, "")
     (run,) = tmp_path.glob("outputs/*/*")
     assert {path.name for path in run.iterdir()} == {
@@ -51,7 +51,7 @@ def test_the_demo_learns_to_describe_unseen_pictures(tmp_path):
 
 
 def test_the_headline_job_plans(tmp_path):
-    result = command(*HEADLINE, "dry_run=true", "output_dir=run", cwd=tmp_path)
+    result = command(*HEADLINE, "dry_run=true", "output_dir=run", cwd=tmp_path, fresh=True)
     assert result.returncode == 0, result.stderr
     assert "8,767,123,696" in result.stdout
     plan = json.loads((tmp_path / "run" / "plan.json").read_text())
@@ -62,7 +62,7 @@ def test_the_headline_job_plans(tmp_path):
 
 @pytest.mark.slow
 def test_the_headline_job_rehearses(tmp_path):
-    result = command(*HEADLINE, "rehearse=true", "output_dir=run", cwd=tmp_path)
+    result = command(*HEADLINE, "rehearse=true", "output_dir=run", cwd=tmp_path, fresh=True)
     assert (result.returncode, result.stderr) == (0, "")
     assert "on 8 CPU ranks" in result.stdout
     assert result.stdout.count("gradients equal the stock model's") == 3

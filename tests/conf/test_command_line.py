@@ -15,7 +15,7 @@ OPTIONS = [f"{path.parent.name}={path.stem}" for path in sorted(CONFIG_DIR.glob(
 @pytest.fixture
 def quick(tmp_path):
     def run(*arguments, **env):
-        result = command(*arguments, cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"} | env)
+        result = command(*arguments, cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"} | env, fresh=True)
         lines = result.stderr.splitlines()
         imported = {line.split("|")[-1].strip() for line in lines if line.startswith("import time")}
         assert "hydra" in imported

@@ -1,7 +1,5 @@
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import lm_eval.tasks
@@ -15,6 +13,7 @@ from evaluation.benchmarks import check_tasks, find_tasks, load_tasks
 from evaluation.humaneval import pass_at_k
 from tests.support.benchmark_files import rows_of, write_benchmarks, write_rows
 from tests.support.corpus import SIZES
+from tests.support.forked import python
 from tests.support.jobs import command, run_here
 from tests.support.reference import stock_processor
 from tests.support.tiny_models import load_stock, write_model
@@ -100,7 +99,7 @@ def test_scores_equal_the_lm_eval_commands(data, tmp_path, in_chat):
         tmp_path / "theirs",
         *["--apply_chat_template"] * in_chat,
     ]
-    subprocess.run([sys.executable, "-m", "lm_eval", *arguments], check=True, capture_output=True)
+    python("-m", "lm_eval", *arguments).check_returncode()
     results = json.loads(next((tmp_path / "theirs").rglob("results*.json")).read_text())["results"]
     expected = {
         (names[task], metric.removesuffix(",none")): score

@@ -33,7 +33,9 @@ def test_the_shells_variables_beat_the_configs(tmp_path):
     )
     options = ["scheduler._target_=noting.rate", "hardware.env.FROM_SHELL=9", "hardware.env.FROM_CONFIG=25"]
     shell = {"FROM_SHELL": "0.", "PYTHONPATH": str(tmp_path)}
-    result = command(*options, "train.max_steps=1", "hardware=cpu", "output_dir=run", cwd=tmp_path, env=shell)
+    result = command(
+        *options, "train.max_steps=1", "hardware=cpu", "output_dir=run", cwd=tmp_path, env=shell, fresh=True
+    )
     assert result.returncode == 0, result.stderr
     assert read_metrics(tmp_path / "run")[0]["lr"] == 0.25
     assert "hardware.env.FROM_SHELL is not used" in result.stdout

@@ -42,7 +42,7 @@ def test_a_job_runs_what_was_submitted_and_matches_the_local_run(cluster, job, l
     options = [*TWO_BY_TWO, f"output_dir={run}", "scheduler._target_=mine.cosine", "cluster.options.hold=true"]
     options += ["hardware.env.HF_TOKEN=hunter2", "cluster.options.comment='a b; $(touch owned)'"]
     env = cluster.env | {"PYTHONPATH": str(tmp_path)}
-    result = command(*job, *options, "cluster.setup=['echo ready > setup.txt']", cwd=tmp_path, env=env)
+    result = command(*job, *options, "cluster.setup=['echo ready > setup.txt']", cwd=tmp_path, env=env, fresh=True)
     assert result.returncode == 0, result.stderr
     (job_id,) = job_ids(result.stdout)
 

@@ -4,7 +4,6 @@ import json
 import tempfile
 from pathlib import Path
 
-import datasets
 import numpy as np
 import torch
 import transformers
@@ -18,6 +17,7 @@ from training.sampling import Completion
 
 class TrlGrpo:
     def __init__(self, folder, output, beta=0.0, **keys):
+        import datasets  # here, since the ranks import this file too
         import trl
 
         self.policy, self.tokenizer = load_stock(folder), stock_processor(folder)

@@ -12,39 +12,22 @@ import torch
 
 import dispatch
 from conf.settings import compose_settings
-from launchers.local import LocalLauncher
 from parallel.devices import find_devices
 from parallel.shards import gather
 from planning.planner import make_plan
 from stages.checks import check_settings
 from stages.train import joined, run_stages
-from tests.support.lane import STAND_INS
+from tests.support.forked import python, warm_launcher
 from training.callbacks import Callback
 from training.trainer import build_trainer
 
 ROOT = Path(__file__).parents[2]
 _ON_CPU = ["hardware=cpu", "hardware.peak_tflops=1"]  # or each rank would measure it
-_PRELOADED = [
-    *STAND_INS,
-    "stages.rehearse",
-    "stages.evaluate",
-    "tests.support.jobs",
-    "tests.support.reference",
-    "torch._dynamo",
-]
 
 
-def command(*arguments, cwd, env=None, **options):
+def command(*arguments, cwd, env=None, fresh=False):
     """Run train.py offline, with an empty model cache."""
-    return subprocess.run(
-        [sys.executable, ROOT / "train.py", *map(str, arguments)],
-        cwd=cwd,
-        env=offline_environment(cwd) | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=600,
-        **options,
-    )
+    return python(ROOT / "train.py", *arguments, cwd=cwd, env=offline_environment(cwd) | (env or {}), fresh=fresh)
 
 
 def offline_environment(folder):
@@ -75,16 +58,14 @@ def plan_for(folder, *overrides):
 
 def on_ranks(work, plan):
     """What `work(plan, mesh)` returns on each of the plan's ranks."""
-    launcher = LocalLauncher()
-    launcher.prepare(plan.devices.type, {}, _PRELOADED)
     world_size = plan.layout.world_size
-    launcher.launch(_save_result, (work, plan), world_size)
+    warm_launcher(plan.devices.type).launch(_save_result, (work, plan), world_size)
     return [torch.load(plan.settings.output_dir / f"{rank}.pt", weights_only=False) for rank in range(world_size)]
 
 
 def run_here(*overrides):
     """The whole command but for Hydra's own files, without the seconds that a new process takes."""
-    LocalLauncher().prepare("cpu", {}, _PRELOADED)
+    warm_launcher()
     dispatch.run(compose_settings(*map(str, overrides)))
 
 

@@ -5,8 +5,17 @@ import importlib
 import math
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+from tests.support.forked import python
 from tests.support.jobs import read_metrics, run_here
+
+
+def _run_forked(command, env=None, **_):
+    assert (result := python(*command[1:], env=env)).returncode == 0, result.stderr
+
+
+_FORKING = SimpleNamespace(run=_run_forked, DEVNULL=None)
 
 
 def _watch(command, *_):
@@ -37,7 +46,12 @@ def _without_llama_factory(benchmark, model):
 def shrink(name, benchmark, model):
     changes = {
         "data_scale": lambda: {"watch": _watch},
-        "duration": lambda: {"MODEL": model, "LAYOUTS": benchmark.LAYOUTS[:1], "TOLERANCE": math.inf},
+        "duration": lambda: {
+            "subprocess": _FORKING,
+            "MODEL": model,
+            "LAYOUTS": benchmark.LAYOUTS[:1],
+            "TOLERANCE": math.inf,
+        },
         "grpo": lambda: {"download": lambda _: model, "TOKENS": 4, "STEPS": 2},
         "host": lambda: {"SIZES": benchmark.SIZES | {"num_hidden_layers": 2}, "ROUNDS": 1},
         "kernels": lambda: {"CPU_SIZES": ([16, 8], 8, 256), "REPEATS": 1},
@@ -53,7 +67,8 @@ def shrink(name, benchmark, model):
 
 if __name__ == "__main__":
     model, module = sys.argv.pop(1), sys.argv.pop(1)
-    importlib.import_module("benchmarks.runs").apart = lambda function, *arguments: function(*arguments)
+    runs = importlib.import_module("benchmarks.runs")
+    runs.apart, runs.subprocess = lambda function, *arguments: function(*arguments), _FORKING
     name = module.removeprefix("benchmarks.")
     benchmark = importlib.import_module(module + ".__main__" * (name == "roofline"))
     shrink(name, benchmark, model)

@@ -6,6 +6,7 @@ import sys
 import torch
 from safetensors.torch import load_file
 
+from tests.support.forked import Forked
 from tests.support.jobs import ROOT, offline_environment, read_metrics
 
 STEPS = 12
@@ -27,11 +28,14 @@ def job_options(model, data, dropout=0.1):
     ]
 
 
-def start(*arguments, cwd, env=None):
+def start(*arguments, cwd, env=None, fresh=False):
+    line, env = [ROOT / "train.py", *map(str, arguments)], offline_environment(cwd) | (env or {})
+    if not fresh:
+        return Forked(line, cwd, env, joins_streams=True)
     return subprocess.Popen(
-        [sys.executable, ROOT / "train.py", *map(str, arguments)],
+        [sys.executable, *line],
         cwd=cwd,
-        env=offline_environment(cwd) | (env or {}),
+        env=env,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -3,7 +3,6 @@
 import json
 import math
 
-import datasets
 import pytest
 import torch
 
@@ -29,7 +28,7 @@ from training.trainer import build_trainer
     ],
 )
 def test_dpo_equals_trls(tuning_plan, policy_folder, tmp_path, options, peer):
-    trl = pytest.importorskip("trl")
+    trl, datasets = map(pytest.importorskip, ("trl", "datasets"))  # here, since the ranks import this file too
     updates = record_updates(tuning_plan(f"task=dpo {options}"))
     rows = datasets.Dataset.from_list([{"prompt": "1", "chosen": "2", "rejected": "3"}])
     config = trl.DPOConfig(str(tmp_path), **PEER, **peer)
