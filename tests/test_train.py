@@ -85,7 +85,8 @@ def test_a_sweep_with_chinese_and_spaced_paths(model_folder, corpus, tmp_path):
     shutil.copytree(model_folder("qwen3"), tmp_path / "模型 一")
     shutil.copy(corpus(False), tmp_path / "数据 (1).jsonl")
     paths = ("model.path=~/模型 一", "data.path=数据 (1).jsonl", "output_dir=~/输出 a=b")
-    result = command("-m", *paths, "parallel=single,pp2", "hardware=cpu", cwd=tmp_path, env={"HOME": str(tmp_path)})
+    options = "-m", *paths, "parallel=single,pp2", "hardware=cpu"
+    result = command(*options, cwd=tmp_path, env={"HOME": str(tmp_path)}, fresh=True)
     assert result.returncode == 0, result.stderr
     single, pipelined = (tmp_path / "输出 a=b" / job for job in "01")
     assert yaml.safe_load((pipelined / "config.yaml").read_text())["parallel"]["pp"] == 2

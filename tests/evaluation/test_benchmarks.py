@@ -43,7 +43,7 @@ def test_all_nine_run_offline_from_local_files(data, tmp_path):
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(100, 200))}))
     options = [f"evaluate.tasks=[{','.join(NINE)}]", f"evaluate.data_dir={data}", "evaluate.limit=2"]
     options += ["stages=[evaluate]", "hardware=cpu", f"model.path={model}", "evaluate.run_code=true", "output_dir=run"]
-    result = command(*options, cwd=tmp_path)
+    result = command(*options, cwd=tmp_path, fresh=True)
     assert result.returncode == 0, result.stderr
     rows, printed = read_scores(tmp_path / "run"), result.stdout
     counts = {task: row["samples"] for (task, _), row in rows.items() if not row["part_of"]}

@@ -55,10 +55,13 @@ class Forked:
 
     returncode = property(poll)
 
+    def kill(self):
+        self._process.kill()
+
     def communicate(self, timeout=_SECONDS):
         self._process.join(timeout)
         if self.poll() is None:
-            self._process.kill()
+            self.kill()
             raise TimeoutError(self._files[0].read_text())
         with self._folder:
             return [file.read_text() for file in self._files]
