@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Self
 
 from data.conversation import Conversation, Picture
-from data.prefixes import LEAST_REPEATED
 from data.samples import RowSize
 
 BYTES_A_TOKEN = 4  # of UTF-8, in English and in Chinese alike
@@ -24,7 +23,7 @@ class Lengths:
     image_share: float
     most_image_share: float  # in one row
     is_guess: bool = False  # made without the tokenizer
-    repeated: tuple[float, float] = (0, 0)  # tokens of shared prefixes: in a pack's first row, and in each further one
+    repeated: tuple[float, float] = (0, 0)  # the share that repeats a prefix: of a pack's first row, and of the others
 
     @classmethod
     def of(cls, by_source: Sequence[Sequence[RowSize]], weights: Sequence[float], is_guess: bool) -> Self | None:
@@ -50,10 +49,9 @@ class Lengths:
         return statistics.fmean(self.tokens)
 
     def repeated_share(self, tokens: float) -> float:
-        """Of a pack of so many tokens: what the layers need not compute again."""
-        first, further = self.repeated
-        share = (first + further * max(tokens / self.mean - 1, 0)) / max(tokens, self.mean)
-        return share if share >= LEAST_REPEATED else 0
+        """Of a pack of so many tokens: what repeats a prefix."""
+        first, others = self.repeated
+        return others + (first - others) * min(self.mean / tokens, 1)
 
     def longest_of(self, rows: float) -> int:
         """What the longest of so many rows is expected to be."""

@@ -14,9 +14,6 @@ from torch import Tensor
 
 from data.batch import Batch
 
-# Of a pack's tokens. Fewer would not make up for the copies around attention, in time or in memory.
-LEAST_REPEATED = 1 / 12
-
 
 @dataclass(frozen=True)
 class Prefixes:
@@ -66,12 +63,20 @@ def count_repeated(batch: Batch) -> int:
     return batch.input_ids.numel() - len(np.unique(find_originals(batch)))
 
 
-def share_prefixes(batch: Batch, device: torch.device) -> tuple[Batch, Prefixes | None]:
+def least_repeated(recompute: str) -> float:
+    """The share of a pack's tokens that makes up for the copies around attention, in time and in memory.
+
+    A layer keeps attention's output twice, and selective recomputation leaves it little else to save on.
+    """
+    return 1 / 4 if recompute == "selective" else 1 / 12
+
+
+def share_prefixes(batch: Batch, recompute: str, device: torch.device) -> tuple[Batch, Prefixes | None]:
     """The pack with its distinct tokens alone, if that pays. It keeps the whole samples' lengths."""
     if len(batch.sample_lengths) == 1:
         return batch, None
     distinct, sources = map(torch.from_numpy, np.unique(find_originals(batch), return_inverse=True))
-    if len(sources) - len(distinct) < LEAST_REPEATED * len(sources):
+    if len(sources) - len(distinct) < least_repeated(recompute) * len(sources):
         return batch, None
     tensors = {
         "input_ids": batch.input_ids[..., distinct],

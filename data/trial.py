@@ -1,7 +1,6 @@
 """Encodes a selection of rows, and warns of what the length limit and the template do to them."""
 
 import itertools
-import statistics
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -50,15 +49,19 @@ def measure_longest(loader: Loader, rows: list[Row]) -> int:
 
 
 def measure_repeats(loader: Loader, rows: list[Row]) -> tuple[float, float]:
-    """The tokens of shared prefixes in a row by itself, and those that another row in its pack adds."""
+    """The share of a row's tokens that repeat a prefix: by itself, and in a pack with another."""
 
     def count(samples: list[Sample]) -> int:
         return count_repeated(collate(samples, None, True, None))
 
-    tried = [loader.samples(row) for row in rows[:: -(-len(rows) // _PACKED_ROWS)]]
-    alone = statistics.fmean(map(count, tried))
-    pairs = [count(one + other) - alone for one, other in itertools.pairwise(tried)]
-    return alone, statistics.fmean(pairs or [alone])
+    tried, weights = [], loader.dataset.weights
+    for number, weight in enumerate(weights):
+        own = [row for row in rows if row.source == number]
+        wanted = min(round(_PACKED_ROWS * weight / sum(weights)), len(own))
+        tried += [loader.samples(own[index * len(own) // wanted]) for index in range(wanted)]
+    alone = sum(map(count, tried)) / (sum(len(sample.ids) for row in tried for sample in row) or 1)
+    added = sum(count(one + other) - count(one) for one, other in itertools.pairwise(tried))
+    return alone, max(alone, added / (sum(len(sample.ids) for row in tried[1:] for sample in row) or 1))
 
 
 def template_warnings(chat: ChatTokenizer, dataset: Dataset, rows: list[Row]) -> list[str]:

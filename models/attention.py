@@ -73,6 +73,8 @@ def _attend(
         raise RuntimeError(f"{type(module).__name__} makes a mask of its own.")
     if is_causal and sample_lengths is None:
         raise RuntimeError(f"{type(module).__name__} was not told where its packed samples end.")
+    if prefixes and not is_causal:
+        raise RuntimeError(f"{type(module).__name__} sees later tokens, so its samples cannot share a prefix.")
     lengths = cu_seq_lens_q.diff().tolist() if cu_seq_lens_q is not None else list(sample_lengths or [query.shape[2]])
     heads, group = [tensor.transpose(1, 2) for tensor in (query, key, value)], mesh.cp_group if mesh else None
     query, key, value = [to_own_heads(tensor, group) for tensor in heads] if group else heads

@@ -93,9 +93,12 @@ def shard_model(
 
 
 def shares_prefixes(family: Family, text_config: Any, kernels: Kernels) -> bool:
-    """Not where routers are balanced, since their load counts every token of every sample."""
-    is_balanced = family.router_bias or balancing_weight(family, text_config)
-    return family.is_described and not is_balanced and kernels["attn_implementation"].name != "eager"
+    """Not where a token sees later ones, nor where routers are balanced: their load counts every sample's tokens."""
+    sees_later = not getattr(text_config, "is_causal", True) or getattr(
+        text_config, "use_bidirectional_attention", False
+    )
+    is_balanced = family.router_bias or (family.router and balancing_weight(family, text_config))
+    return family.is_described and not (sees_later or is_balanced) and kernels["attn_implementation"].name != "eager"
 
 
 def partial_parameters(stage: Stage) -> set[nn.Parameter]:

@@ -284,7 +284,9 @@ def run_whole(model: Any, ids: Tensor, positions: Tensor, places: Tensor) -> Ten
 
 
 def take_share(batch: Batch, mesh: Mesh, shares_prefixes: bool) -> Share:
-    batch, prefixes = share_prefixes(batch, mesh.device) if shares_prefixes else (batch, None)
+    batch, prefixes = (
+        share_prefixes(batch, mesh.layout.recompute.mode, mesh.device) if shares_prefixes else (batch, None)
+    )
     layout, count = mesh.layout, batch.input_ids.numel()
     if layout.sequence_shards == 1:
         own = batch.to(mesh.device)

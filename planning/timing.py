@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from conf.schema import Settings
+from data.prefixes import least_repeated
 from ops.device import DTYPES, count_threads, measure_cpu
 from parallel.devices import Devices
 from parallel.layout import Layout
@@ -184,7 +185,8 @@ def _time_stages(work: Workload, layout: Layout, machine: Machine, tokens: float
 
     held, kept, total = inventory.layers[-1].held(layout), work.activations.layers[-1], len(inventory.layers)
     attention = flops.per_token_pair * lengths.attended / machine.chip.attention_speed
-    distinct = 1 - work.shares_prefixes * lengths.repeated_share(tokens)
+    repeated = work.shares_prefixes * lengths.repeated_share(tokens)
+    distinct = 1 - repeated * (repeated >= least_repeated(layout.recompute.mode))
     products = distinct * flops.per_token / (2 if work.uses_fp8 else 1) + attention
     moved = own * _PASSES_OVER_KEPT * kept.on_rank(layout, "none", round(lengths.attended)) * (1 + 0.5 * work.uses_fp8)
     moved += (inventory.unpacked.sizes != ()) * 2 * 4 * size * held.frozen  # from NF4, for each pass

@@ -51,7 +51,7 @@ _LENGTHS = ((21, 6), (13, 9))  # of a packed and of a padded micro-batch's sampl
 _PROMPT, _NEW_TOKENS = 4, 3
 _PATIENCE = timedelta(minutes=10)
 _EXPECTED, _PASSED = "expected.pt", "passed"
-_CODE = ("ops", "parallel", "models", "training")
+_CODE = ("ops/**/*.py", "parallel/**/*.py", "models/**/*.py", "training/**/*.py", "data/prefixes.py")
 
 log = logging.getLogger("upslope")
 
@@ -156,7 +156,7 @@ def _shrunk(layout: Layout, layers: int) -> Layout:
 @functools.cache
 def _digest_code() -> list[str]:
     root = Path(__file__).parents[1]
-    files = sorted([Path(__file__), *(path for folder in _CODE for path in (root / folder).rglob("*.py"))])
+    files = sorted([Path(__file__), *(path for pattern in _CODE for path in root.glob(pattern))])
     return [
         torch.__version__,
         transformers.__version__,

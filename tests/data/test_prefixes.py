@@ -14,7 +14,7 @@ from data.prefixes import Prefixes, count_repeated, on_whole_samples, share_pref
 from data.samples import Sample
 from tests.support.jobs import plan_for, train_and_record
 from tests.support.parity import check_parity
-from tests.support.tiny_models import has_vision
+from tests.support.tiny_models import has_vision, write_model
 from tests.support.tuning import slow
 
 CPU = torch.device("cpu")
@@ -29,7 +29,7 @@ def test_each_prefix_is_computed_once_and_stands_for_itself(prompts):
     whole = pack(*prompts)
     starts = [tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt))]
     assert count_repeated(whole) == len(starts) - len(set(starts))
-    own, prefixes = share_prefixes(whole, CPU)
+    own, prefixes = share_prefixes(whole, "none", CPU)
     if prefixes:
         histories = [(*prompt, 7)[:end] for prompt in prompts for end in range(1, len(prompt) + 2)]
         assert [histories[place] for place in prefixes.distinct[prefixes.sources]] == histories
@@ -45,7 +45,15 @@ def test_a_prefix_ends_at_an_image():
 
 
 def test_a_short_prefix_is_not_worth_it():
-    assert share_prefixes(pack([1, *range(20)], [1, *range(20, 40)]), CPU)[1] is None
+    assert share_prefixes(pack([1, *range(20)], [1, *range(20, 40)]), "none", CPU)[1] is None
+    a_tenth = pack([1] * 4 + [2] * 15, [1] * 4 + [3] * 15)
+    assert [bool(share_prefixes(a_tenth, mode, CPU)[1]) for mode in ("none", "selective")] == [True, False]
+
+
+def test_a_model_that_sees_later_tokens_shares_nothing(parity_plan, corpus, tmp_path):
+    folder = write_model("qwen3", tmp_path / "model", {"is_causal": False})
+    options = f"model.path={folder} data.path={with_openings(corpus(False), tmp_path / 'rows')} parallel=single"
+    check_parity(parity_plan("qwen3", f"{options} train.micro_batch_size=3"))
 
 
 def test_a_shared_tokens_gradient_is_summed_in_fp32():
