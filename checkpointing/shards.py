@@ -22,7 +22,8 @@ from torch.distributed.checkpoint import metadata, planner
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from conf.errors import UserError
-from parallel.shards import local, local_box
+from ops.linear import local
+from parallel.shards import local_box
 
 _DESCRIPTIONS = {
     "torch": ("Size",),

@@ -20,8 +20,6 @@ from data.samples import RowSize, Sample
 from data.schedule import Schedule, Step
 from data.workers import Workers
 
-__all__ = ["Feed", "FeedRank", "Step"]
-
 
 @dataclass(frozen=True)
 class FeedRank:

@@ -15,12 +15,13 @@ from models.sharding import shard_model
 from models.spec import ModelSpec
 from models.stage import Stage
 from models.weights import Box, StoredWeights
+from ops.linear import local
 from ops.nf4 import Packing
 from ops.randomness import seed_everything
 from ops.registry import Kernels
 from parallel.layout import Recomputation, balance
 from parallel.mesh import Mesh
-from parallel.shards import local, local_box
+from parallel.shards import local_box
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,11 @@ from models.vision.frontend import Places, VisionFrontend
 from ops.collectives import join_tokens
 from ops.decoding import Cache
 from ops.fp8 import DelayedScaling
+from ops.linear import local
 from ops.predictions import FromLogits, Head, Joined, Predictions
 from ops.vocabulary import adapted_head
 from parallel.mesh import Mesh
 from parallel.pipeline import OtherStageLayer
-from parallel.shards import local
 from parallel.tensor import showing
 
 Score = Callable[[Predictions, Batch], Tensor]

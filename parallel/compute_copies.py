@@ -16,7 +16,8 @@ from torch.autograd import Variable
 from torch.distributed.tensor import DTensor
 
 from ops.fused_layers import FusedLayers, can_fuse
-from parallel.shards import as_shard_of, local
+from ops.linear import local
+from parallel.shards import as_shard_of
 
 
 class ComputeCopies:

@@ -15,10 +15,10 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor, Shard
 
-from ops.linear import GradientSum
+from ops.linear import GradientSum, local
 from parallel.compute_copies import ComputeCopies
 from parallel.mesh import Mesh
-from parallel.shards import as_shard_of, local
+from parallel.shards import as_shard_of
 
 
 def shard_data_parallel(

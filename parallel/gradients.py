@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.distributed.tensor import DTensor
 
+from ops.linear import local
 from parallel.mesh import Mesh
-from parallel.shards import local, shard_count
+from parallel.shards import shard_count
 
 _LEAST_ALONE = 2**19  # elements; smaller gradients travel together
 

@@ -9,8 +9,6 @@ from torch.distributed.tensor import DTensor
 
 from ops.linear import local
 
-__all__ = ["as_shard_of", "chunk_bounds", "gather", "local", "local_box", "on_host", "shard_count", "zeros_like"]
-
 
 def chunk_bounds(size: int, chunks: int, index: int) -> tuple[int, int]:
     """Where `torch.chunk` starts and ends a piece. The last pieces may be short or empty."""

@@ -35,11 +35,12 @@ from models.source import ModelFiles
 from models.spec import ModelSpec
 from models.twin import VOCABULARY, draw_twin, shrink
 from ops.device import set_patience, start_device
+from ops.linear import local
 from ops.registry import KERNELS, Kernels
 from ops.selection import portable_kernel
 from parallel.layout import Layout, balance
 from parallel.mesh import Mesh
-from parallel.shards import local, local_box
+from parallel.shards import local_box
 from run_folder.files import spell_count
 from training.engine import Engine
 from training.sampling import Prompt, Sampling, sample

@@ -9,9 +9,10 @@ from checkpointing.shards import ShardFiles
 from conf.tasks import DistillConfig, TaskSpec
 from data.batch import Batch
 from data.conversation import Conversation
-from data.feed import Feed, Step
+from data.feed import Feed
 from data.order import Cursor
 from data.samples import Sample, SampleEncoder
+from data.schedule import Step
 from ops.predictions import Predictions, Teacher
 from training.policy import TaskContext
 from training.rollouts.task import Group, RolloutTask

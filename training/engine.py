@@ -11,16 +11,16 @@ from torch import Tensor
 from conf.errors import UserError
 from conf.tasks import spec_of
 from data.batch import Batch
-from data.feed import Step
+from data.schedule import Step
 from models.balancing import move_router_biases
 from models.sharding import partial_parameters
 from models.stage import Score, Stage
+from ops.linear import local
 from ops.predictions import Predictions
 from ops.randomness import seed_everything
 from parallel.data_parallel import prepare_backward, release_gathered_weights
 from parallel.gradients import reduce_tied, reduce_tp_replicas, squared_norm_share
 from parallel.pipeline import run_pipeline
-from parallel.shards import local
 from training.optimizer import step_from_host
 from training.tasks import Scored, Task
 

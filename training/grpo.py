@@ -15,9 +15,10 @@ from conf.errors import UserError
 from conf.tasks import GrpoConfig, TaskSpec
 from data.batch import Batch
 from data.conversation import Conversation
-from data.feed import Feed, Step
+from data.feed import Feed
 from data.order import Cursor
 from data.samples import Sample, SampleEncoder
+from data.schedule import Step
 from ops.predictions import Predictions
 from run_folder.names import COMPLETIONS
 from training.callbacks import Result

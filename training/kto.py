@@ -8,9 +8,10 @@ import torch
 from conf.tasks import KtoConfig, TaskSpec
 from data.batch import Batch
 from data.conversation import Conversation
-from data.feed import Feed, Step
+from data.feed import Feed
 from data.order import Cursor
 from data.samples import RowSize, Sample, SampleEncoder
+from data.schedule import Step
 from ops.predictions import Predictions
 from training.policy import PolicyTask
 from training.tasks import Scored

@@ -12,7 +12,8 @@ from checkpointing.format import Position
 from checkpointing.state import collect_state
 from conf.errors import BetweenSteps, RunError
 from conf.tasks import spec_of, state_of
-from data.feed import Feed, Step
+from data.feed import Feed
+from data.schedule import Step
 from training.callbacks import Callback, Result
 from training.engine import Engine
 from training.tasks import Task

@@ -11,7 +11,8 @@ from torch.optim.adamw import adamw as update_by_adamw
 
 from checkpointing.state import check_saveable
 from conf.values import Component
-from parallel.shards import local, on_host, zeros_like
+from ops.linear import local
+from parallel.shards import on_host, zeros_like
 
 BUCKET_ELEMENTS = 2**26
 

@@ -15,7 +15,7 @@ from data.batch import Batch
 from data.feed import Feed
 from data.samples import SampleEncoder
 from models.building import stored_tensors
-from parallel.shards import local
+from ops.linear import local
 from training.callbacks import Callback
 from training.companion import FrozenModel
 from training.engine import Engine

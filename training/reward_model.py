@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from conf.tasks import RewardModellingConfig, TaskSpec
 from data.batch import Batch
 from data.conversation import Conversation
-from data.feed import Feed, Step
+from data.feed import Feed
 from data.order import Cursor
 from data.samples import Sample, SampleEncoder
+from data.schedule import Step
 from ops.predictions import Predictions
 from training.tasks import Scored
 

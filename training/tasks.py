@@ -9,9 +9,10 @@ from torch import Tensor
 from conf.tasks import TaskSpec, accepts_prepared_tokens
 from data.batch import Batch
 from data.conversation import Conversation
-from data.feed import Feed, Step
+from data.feed import Feed
 from data.order import Cursor
 from data.samples import Sample, SampleEncoder
+from data.schedule import Step
 from ops.predictions import Predictions
 
 

@@ -14,7 +14,7 @@ from checkpointing.resume import find_start
 from conf.environment import Rank
 from conf.errors import RunError, Stopped
 from models.building import parse_config
-from parallel.shards import local
+from ops.linear import local
 from planning.plan import Plan
 from run_folder.files import spell_count
 from run_folder.names import EXPORT

@@ -14,8 +14,8 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from conf.errors import RunError
 from data.batch import Batch
-from data.feed import Step
 from data.samples import Sample
+from data.schedule import Step
 from models.building import head_of, stored_tensors
 from models.families import balancing_weight
 from models.source import AdapterShape

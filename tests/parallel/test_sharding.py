@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from checkpointing.export import export_stage
 from data.order import Cursor
 from models.building import build_skeleton
-from parallel.shards import local
+from ops.linear import local
 from tests.support.jobs import on_ranks, plan_for
 from training.trainer import build_trainer
 

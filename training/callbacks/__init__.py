@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from data.feed import Step
+from data.schedule import Step
 
 if TYPE_CHECKING:
     from training.loop import Trainer

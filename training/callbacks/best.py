@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from conf.errors import UserError, invalid_choice
 from conf.schema import Settings
-from data.feed import Step
+from data.schedule import Step
 from run_folder.best import SET, Best, find_best, name_metric, read_validations
 from run_folder.export_record import holds_better
 from run_folder.names import EXPORT, METRICS

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from data.cut_rows import describe_loss, summarise
 from data.dataset import Row
-from data.feed import Feed, Step
+from data.feed import Feed
+from data.schedule import Step
 from training.callbacks import Callback
 
 log = logging.getLogger("upslope")

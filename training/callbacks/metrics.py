@@ -14,7 +14,7 @@ from typing import Protocol
 import yaml
 from rich import progress
 
-from data.feed import Step
+from data.schedule import Step
 from ops.device import peak_memory_mib
 from parallel.mesh import Mesh
 from run_folder.files import spell_duration

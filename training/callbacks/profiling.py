@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from data.feed import Step
+from data.schedule import Step
 from ops.profiling import make_profiler
 from training.callbacks import Callback
 from training.loop import Trainer

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from conf.schema import CheckpointConfig
-from data.feed import Step
+from data.schedule import Step
 from training.callbacks import Callback
 from training.callbacks.best import BestStep
 from training.loop import Trainer

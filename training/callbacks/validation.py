@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from conf.errors import UserError
 from conf.schema import TrainConfig
 from conf.tasks import spec_of
-from data.feed import Feed, Step
+from data.feed import Feed
 from data.order import Cursor
+from data.schedule import Step
 from run_folder.best import SET
 from training.callbacks import Callback, Result
 from training.callbacks.best import BestStep

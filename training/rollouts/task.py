@@ -15,9 +15,10 @@ from conf.errors import EngineError, RunError
 from conf.tasks import RolloutTaskConfig
 from data.batch import Batch
 from data.conversation import Conversation
-from data.feed import Feed, Step
+from data.feed import Feed
 from data.order import Cursor
 from data.samples import RowSize, Sample, SampleEncoder
+from data.schedule import Step
 from training.callbacks import Result
 from training.policy import PolicyTask, TaskContext
 from training.rollouts.episodes import Episode, write_episodes
