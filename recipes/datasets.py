@@ -193,7 +193,8 @@ def _open_rows(job: Job, source: dict[str, Any], most: int | None, **reading: An
     keys = {"path": path, "subset": source.get("subset"), "split": source.get("split"), "max_rows": most}
     data = job.site.data.model_copy(update=keys)
     (found,) = find_sources(data, fetch=True, offline=job.final("dry_run") is True)
-    kind: RowKind = "pair" if job.final("task") in ("dpo", "reward") else "chat"
+    kinds: dict[str, RowKind] = {"dpo": "pair", "reward": "pair", "kto": "unpaired"}
+    kind = kinds.get(job.final("task"), "chat")
     return Stream(
         found.name, found.paths, Parser(default_source_config().model_copy(update=keys | reading), kind, True)
     )

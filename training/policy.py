@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from checkpointing.shards import ShardFiles
+from conf.errors import UserError
 from conf.tasks import TaskSpec
 from data.batch import Batch
 from data.feed import Feed
@@ -75,6 +76,10 @@ class PolicyTask(Callback):
     @contextmanager
     def as_reference(self) -> Iterator[None]:
         """Between two steps, where the policy can wait in the room of the gradients."""
+        if self.spec.dropout or not self.spec.keeps_reference:
+            raise UserError(
+                f"{type(self).__name__} uses a reference model. Give its spec keeps_reference=True and dropout=False."
+            )
         shards = {name: local(weight.detach()) for name, weight in self.policy.items()}
         waiting = {name: shard.clone() for name, shard in shards.items()}
         for name, shard in shards.items():

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -17,9 +18,7 @@ from training.sampling import Completion
 
 class TrlGrpo:
     def __init__(self, folder, output, beta=0.0, **keys):
-        import datasets  # here, since the ranks import this file too
-        import trl
-
+        trl, datasets = map(pytest.importorskip, ("trl", "datasets"))  # here, since the ranks import this file too
         self.policy, self.tokenizer = load_stock(folder), stock_processor(folder)
         config, rows = trl.GRPOConfig(str(output), **PEER, **keys), datasets.Dataset.from_list([{"prompt": "1"}])
         self.trainer = trl.GRPOTrainer(

@@ -4,6 +4,7 @@ import os
 import time
 
 from conf.tasks import TaskSpec
+from tests.support.unpaired import Unpaired
 from training.dpo import Dpo
 from training.grpo import Grpo
 from training.tasks import SupervisedFineTuning
@@ -42,3 +43,7 @@ class CountsItsSteps(SupervisedFineTuning):
 
 class ForgetsItsMetric(SupervisedFineTuning):
     spec = TaskSpec(metrics=("nll",))
+
+
+class ForgetsItsReference(Unpaired):
+    spec = TaskSpec(reads="prompt", metrics=("agreement",), dropout=False)

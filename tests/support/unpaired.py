@@ -1,9 +1,11 @@
 """A task as a user would add it: single answers that are marked good or bad. It is KTO without its baseline."""
 
+from dataclasses import replace
+
 import torch
 
 from conf.errors import UserError
-from conf.tasks import PolicyConfig, TaskSpec
+from conf.tasks import PolicyConfig
 from conf.values import Positive
 from training.policy import PolicyTask
 from training.tasks import Scored
@@ -19,7 +21,7 @@ class UnpairedConfig(PolicyConfig):
 
 
 class Unpaired(PolicyTask):
-    spec = TaskSpec(reads="prompt", metrics=("agreement",), dropout=False, keeps_reference=True)
+    spec = replace(PolicyTask.spec, reads="prompt", metrics=("agreement",))
 
     def __init__(self, beta):
         self.beta = beta

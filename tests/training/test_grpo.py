@@ -13,7 +13,6 @@ from tests.support.jobs import on_ranks, plan_for, read_metrics, train_and_recor
 from tests.support.tiny_models import load_stock
 from tests.support.tuning import GRPO, LAYOUTS, assert_same_update, record_updates, slow
 
-pytest.importorskip("trl")
 CLIPPED = "task.clip=0.1 task.clip_high=0.15"
 VARIANTS = [
     (f"task.loss_type=grpo {CLIPPED}", {"loss_type": "grpo"}),
@@ -33,6 +32,7 @@ VARIANTS = [
     ],
 )
 def test_grpo_equals_trls(tuning_plan, policy_folder, tmp_path, options, keys):
+    pytest.importorskip("trl")
     job = tuning_plan(f"{GRPO} task.updates=2 task.beta=0.3 task.temperature=0.6 {options}")
     keys = {"temperature": 0.6, "epsilon": 0.1, "epsilon_high": 0.15, "max_completion_length": 12} | keys
     peer, reference = TrlGrpo(policy_folder, tmp_path, beta=0.3, **keys), load_stock(policy_folder)
@@ -144,13 +144,13 @@ def test_tools_answer_as_the_template_writes_it_and_their_results_are_masked(
     options += " task.sampler=tests.support.grpo.scripted task.rewards=[{_target_:tests.support.grpo.text_length}]"
     options += " task.group_size=5 task.max_new_tokens=700 data.max_length=2000 train.global_batch_size=1"
     (update,) = record_updates(tuning_plan(f"{GRPO} {options} train.max_steps=1 {layout}"))
-    peer, samples = TrlGrpo(policy_folder, tmp_path), in_order(update)
+    tokenizer, samples = transformers.AutoTokenizer.from_pretrained(policy_folder), in_order(update)
     for sample, turns in zip(samples, SCRIPT, strict=True):
-        assert peer.tokenizer.decode(sample.ids[sample.labelled]) == "".join(f"{turn}<|im_end|>" for turn in turns)
-    texts = [peer.tokenizer.decode(sample.ids) for sample in samples]
+        assert tokenizer.decode(sample.ids[sample.labelled]) == "".join(f"{turn}<|im_end|>" for turn in turns)
+    texts = [tokenizer.decode(sample.ids) for sample in samples]
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SCRIPT[1][0]}]
     chat += [{"role": "user", "content": "<tool_response>\n3\n</tool_response>"}, {"role": "assistant", "content": "3"}]
-    assert texts[1].endswith(peer.tokenizer.apply_chat_template(chat, tokenize=False).partition("?")[2].rstrip())
+    assert texts[1].endswith(tokenizer.apply_chat_template(chat, tokenize=False).partition("?")[2].rstrip())
     assert '"name": "misbehave"' in texts[0] and "this is no result" not in texts[1]
     assert "Error: TypeError" in texts[2] and "there is no tool subtract" in texts[2]
     assert texts[3].count("gave no result within 2 seconds") == 2 and "cannot be read" in texts[3]
@@ -168,4 +168,5 @@ def test_tools_answer_as_the_template_writes_it_and_their_results_are_masked(
             ]
         ]
     )
+    peer = TrlGrpo(policy_folder, tmp_path)
     assert_same_update(update, peer.policy, peer.loss(peer.inputs(samples, standardised(rewards))))

@@ -13,10 +13,14 @@ from tests.support.reference import stock_processor
 from tests.support.tiny_models import load_stock
 from tests.support.tuning import PEER, assert_same_update, padded, record_updates, slow, write_unpaired
 
-trl = pytest.importorskip("trl")
 pytestmark = pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
 LAYOUTS = ["parallel=single", "parallel=tp2pp2", slow("parallel.dp=2 parallel.cp=2"), slow("data.packing=false")]
 PAIR = datasets.Dataset.from_list([{"prompt": "1", "chosen": "2", "rejected": "3"}])
+
+
+@pytest.fixture
+def trl():
+    return pytest.importorskip("trl")
 
 
 def as_inputs(ids, prefix=""):
@@ -33,7 +37,7 @@ def sides(update):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("kind", ["simpo", "orpo"])
-def test_a_loss_with_no_reference_equals_trls(tuning_plan, policy_folder, tmp_path, kind, layout):
+def test_a_loss_with_no_reference_equals_trls(trl, tuning_plan, policy_folder, tmp_path, kind, layout):
     from trl.experimental import cpo, orpo
 
     keys = {"beta": 0.7, "max_length": 64, "remove_unused_columns": False, **PEER}
@@ -64,7 +68,7 @@ def test_a_loss_with_no_reference_equals_trls(tuning_plan, policy_folder, tmp_pa
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_kto_equals_trls(tuning_plan, policy_folder, tmp_path, layout):
+def test_kto_equals_trls(trl, tuning_plan, policy_folder, tmp_path, layout):
     config = trl.KTOConfig(tmp_path, beta=0.3, desirable_weight=1.5, undesirable_weight=0.8, **PEER)
     rows = datasets.Dataset.from_list([{"prompt": "1", "completion": "2", "label": n > 0} for n in range(2)])
     stock, tokenizer = load_stock(policy_folder), stock_processor(policy_folder)
@@ -115,7 +119,7 @@ def load_classifier(folder, **options):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_reward_model_equals_trls(tuning_plan, policy_folder, tmp_path, layout):
+def test_a_reward_model_equals_trls(trl, tuning_plan, policy_folder, tmp_path, layout):
     tokenizer = stock_processor(policy_folder)
     stock = load_classifier(policy_folder, num_labels=1, pad_token_id=tokenizer.pad_token_id)
     config = trl.RewardConfig(tmp_path, center_rewards_coefficient=0.2, **PEER)
@@ -153,7 +157,7 @@ def test_the_demos_reward_model_ranks_unseen_pairs_as_a_stock_classifier(tmp_pat
         slow(1, "data.columns.output=chosen parallel.dp=2 parallel.cp=2"),
     ],
 )
-def test_distillation_equals_trls(tuning_plan, policy_folder, model_folder, beta, options):
+def test_distillation_equals_trls(trl, tuning_plan, policy_folder, model_folder, beta, options):
     from trl.experimental.gkd import GKDTrainer
 
     stock, teacher = load_stock(policy_folder), load_stock(model_folder("llama_tied"))

@@ -10,8 +10,9 @@ from conf.tasks import spec_of
 from launchers import slurm
 from stages.checks import check_settings
 from tests.support import tasks
+from tests.support.docs import blocks
 from tests.support.folders import STORED, TINY
-from tests.support.jobs import plan_for, read_metrics, rehearse_here, run_here
+from tests.support.jobs import command, plan_for, read_metrics, rehearse_here, run_here
 from tests.support.survival import repeatable_metrics
 from training.tasks import Pretraining
 
@@ -107,6 +108,23 @@ def test_a_new_task_trains_validates_and_resumes(unpaired, tmp_path):
     assert repeatable_metrics(tmp_path / "resumed") == repeatable_metrics(tmp_path / "whole")
     with pytest.raises(UserError, match=r"task\.beta was 0\.5, and is 0\.2"):
         run_here(*options, resume, "task.beta=0.2", f"output_dir={tmp_path}/other")
+
+
+def test_a_reference_that_the_spec_does_not_keep_is_refused(unpaired, tmp_path):
+    task = "task._target_=tests.support.tasks.ForgetsItsReference"
+    with pytest.raises(UserError, match="keeps_reference=True"):
+        run_here(*unpaired, task, "parallel=single", f"output_dir={tmp_path}/run")
+
+
+def test_the_architecture_pages_task_runs_as_it_is_written(tmp_path):
+    (tmp_path / "mine/task").mkdir(parents=True)
+    for name, language in (("focal.py", "python"), ("task/focal.yaml", "yaml")):
+        (tmp_path / "mine" / name).write_text(*blocks("docs/architecture.md", language))
+    options = "task=focal", "train.max_steps=1", "stages=[train]", "output_dir=run"
+    result = command(*TINY, *options, "--config-dir", "mine", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    (row,) = read_metrics(tmp_path / "run")
+    assert 0.9 * row["nll"] < row["loss"] < row["nll"]  # a random model is sure of nothing
 
 
 def test_a_new_task_rehearses(unpaired, tmp_path):
