@@ -10,6 +10,7 @@ from torch import Tensor
 from data.conversation import Picture
 from data.images import ImageEncoder
 from data.samples import Sample
+from ops.device import upload
 
 # Keeps a rank in step with the others. It has no label, so it adds nothing to any gradient.
 _FILLER = Sample(np.zeros(2, dtype=np.int64), np.zeros(2, dtype=bool), [], np.zeros(2, dtype=bool), 2)
@@ -43,14 +44,9 @@ class Batch(NamedTuple):
     def sum_by_sample(self, of_labels: Tensor) -> Tensor:
         return torch.stack([part.sum() for part in of_labels.split(self.label_counts)])[: len(self.samples)]
 
-    def pinned(self) -> "Batch":
-        """In memory that the device can copy from while the host goes on."""
-        pinned = Batch._make(item.pin_memory() if isinstance(item, Tensor) else item for item in self)
-        return pinned._replace(pixels=self.pixels and {name: item.pin_memory() for name, item in self.pixels.items()})
-
     def to(self, device: torch.device) -> "Batch":
-        moved = Batch._make(item.to(device, non_blocking=True) if isinstance(item, Tensor) else item for item in self)
-        return moved._replace(notes={name: note.to(device, non_blocking=True) for name, note in self.notes.items()})
+        moved = Batch._make(upload(item, device) if isinstance(item, Tensor) else item for item in self)
+        return moved._replace(notes={name: upload(note, device) for name, note in self.notes.items()})
 
 
 def collate(

@@ -29,7 +29,6 @@ class FeedRank:
     world_size: int
     dp_rank: int
     needs_pixels: bool
-    pin_memory: bool
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Feed:
                     raise BadRow(first)
                 if problem:  # of a row that was good when it was measured
                     raise UserError(problem)
-                yield step._replace(batches=[batch.pinned() for batch in batches] if self.rank.pin_memory else batches)
+                yield step._replace(batches=batches)
 
     def rows(self, start: Cursor) -> Iterator[Step]:
         """The steps without their batches, for a task that makes its own samples of the rows."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from data.batch import Batch
+from ops.device import upload
 
 
 @dataclass(frozen=True)
@@ -63,29 +64,26 @@ def count_repeated(batch: Batch) -> int:
     return batch.input_ids.numel() - len(np.unique(find_originals(batch)))
 
 
-def least_repeated(recompute: str) -> float:
+def least_repeated(recompute: str, width: int, on_host: bool) -> float:
     """The share of a pack's tokens that makes up for the copies around attention, in time and in memory.
 
-    A layer keeps attention's output twice, and selective recomputation leaves it little else to save on.
+    A layer keeps attention's output twice, and selective recomputation leaves it little else to save on. On an
+    accelerator the copies grow with the model's width, and the products that they spare with its square.
     """
-    return 1 / 4 if recompute == "selective" else 1 / 12
+    return max(1 / 4 if recompute == "selective" else 1 / 12, 0 if on_host else min(384 / width, 0.4))
 
 
-def share_prefixes(batch: Batch, recompute: str, device: torch.device) -> tuple[Batch, Prefixes | None]:
-    """The pack with its distinct tokens alone, if that pays. It keeps the whole samples' lengths."""
+def share_prefixes(batch: Batch, least: float, device: torch.device) -> tuple[Batch, Prefixes | None]:
+    """The pack with its distinct tokens alone, if at `least` that share repeats. It keeps the samples' lengths."""
     if len(batch.sample_lengths) == 1:
         return batch, None
     distinct, sources = map(torch.from_numpy, np.unique(find_originals(batch), return_inverse=True))
-    if len(sources) - len(distinct) < least_repeated(recompute) * len(sources):
+    if len(sources) - len(distinct) < least * len(sources):
         return batch, None
-    tensors = {
-        "input_ids": batch.input_ids[..., distinct],
-        "position_ids": batch.position_ids[..., distinct],
-        "label_places": sources[batch.label_places],
-        "image_places": sources[batch.image_places],
-        "distinct": distinct,
-        "sources": sources,
-    }
-    tensors = {name: tensor if device.type == "cpu" else tensor.pin_memory() for name, tensor in tensors.items()}
-    prefixes = Prefixes(*(tensors.pop(name).to(device, non_blocking=True) for name in ("distinct", "sources")))
-    return batch._replace(**tensors), prefixes  # type: ignore[arg-type]
+    own = batch._replace(
+        input_ids=batch.input_ids[..., distinct],
+        position_ids=batch.position_ids[..., distinct],
+        label_places=sources[batch.label_places],
+        image_places=sources[batch.image_places],
+    )
+    return own, Prefixes(upload(distinct, device), upload(sources, device))

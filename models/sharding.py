@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from data.prefixes import least_repeated
 from models.balancing import watch_router
 from models.families import SCORE, Family, balancing_weight
 from models.logits import LogitForm, read_logit_form
@@ -53,7 +54,8 @@ def shard_model(
     all_routers = _find(all_layers, family.router)
     stage.head_name = cut_to_stage(model, family, chunks, mesh.is_first_stage, mesh.is_last_stage)
     stage.vision, stage.predictions = vision, kernels["cross_entropy_loss_implementation"].load()
-    stage.shares_prefixes = shares_prefixes(family, model.config.get_text_config(), kernels)
+    if shares_prefixes(family, text := model.config.get_text_config(), kernels):
+        stage.least_repeated = least_repeated(mesh.layout.recompute.mode, text.hidden_size, mesh.device.type == "cpu")
     layers = {index: all_layers[index] for chunk in chunks for index in chunk}
     tower = family.tower if mesh.is_first_stage else None
     tower_layers = list(model.get_submodule(tower.layers)) if tower else []

@@ -20,6 +20,7 @@ from models.logits import LogitForm, bias_of
 from models.vision.frontend import Places, VisionFrontend
 from ops.collectives import join_tokens
 from ops.decoding import Cache
+from ops.device import upload
 from ops.fp8 import DelayedScaling
 from ops.linear import local
 from ops.predictions import FromLogits, Head, Joined, Predictions
@@ -88,7 +89,7 @@ class Stage(nn.Module):
         self.fp8: DelayedScaling | None = None
         self.balancing_weight = 0.0  # of one layer's loss
         self.router_bias_rate = 0.0
-        self.shares_prefixes = False
+        self.least_repeated: float | None = None  # None: it shares no prefix
         self.has_adapter = False
         self.replaced: Sequence[str] = ()  # frozen weights that came with the adapter
         self.cache: Cache | None = None  # while it generates
@@ -155,7 +156,7 @@ class Stage(nn.Module):
         """Run one micro-batch. The last stage returns its score, and the others what the next stage receives."""
         index, mesh = int(index), self.mesh
         self.before_micro_batch(index, *[chunk] * bool(chunk))
-        share = take_share(self.batches[index], mesh, self.shares_prefixes and not self.cache)
+        share = take_share(self.batches[index], mesh, None if self.cache else self.least_repeated)
         decoder = self.model.get_submodule(self.family.decoder)
         batch, is_last = share.batch, mesh.is_last_stage and chunk == len(self.chunks) - 1
         if mesh.is_first_stage and not chunk:
@@ -283,10 +284,8 @@ def run_whole(model: Any, ids: Tensor, positions: Tensor, places: Tensor) -> Ten
     return model(input_ids=ids, **options).logits.flatten(0, 1).index_select(0, places)
 
 
-def take_share(batch: Batch, mesh: Mesh, shares_prefixes: bool) -> Share:
-    batch, prefixes = (
-        share_prefixes(batch, mesh.layout.recompute.mode, mesh.device) if shares_prefixes else (batch, None)
-    )
+def take_share(batch: Batch, mesh: Mesh, least_repeated: float | None) -> Share:
+    batch, prefixes = share_prefixes(batch, least_repeated, mesh.device) if least_repeated else (batch, None)
     layout, count = mesh.layout, batch.input_ids.numel()
     if layout.sequence_shards == 1:
         own = batch.to(mesh.device)
@@ -302,7 +301,7 @@ def take_share(batch: Batch, mesh: Mesh, shares_prefixes: bool) -> Share:
         return F.pad(rows.flatten(-2), (0, padding))[..., None, start : start + size]
 
     labels, features = _within(batch.label_places, start, size), _within(batch.image_places, held, part)
-    moved = batch.to(mesh.device)  # first, since only the batch's own tensors are pinned
+    moved = batch.to(mesh.device)
     own = moved._replace(
         input_ids=cut(moved.input_ids),
         position_ids=cut(moved.position_ids),
@@ -322,7 +321,7 @@ def _number_images(whole: Batch, own: Batch, device: torch.device) -> Tensor:
     """Each token's image, from one on, in the rows that attention sees."""
     numbers, places = torch.zeros(len(own.input_ids), sum(own.sample_lengths), dtype=torch.int32), whole.image_places
     numbers.view(-1)[places] = (places.diff(prepend=places[:1] - 2) > 1).cumsum(0, dtype=torch.int32)
-    return numbers.to(device, non_blocking=True)
+    return upload(numbers, device)
 
 
 def _within(places: Tensor, start: int, size: int) -> slice:

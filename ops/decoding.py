@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
+from ops.device import upload
 from ops.eager.attention import Pattern, weigh
 from ops.eager.delta_net import chunked_rule, stepwise_rule
 from ops.heads import attend_fitted
@@ -22,7 +23,7 @@ _GROWTH = 64  # tokens; attention reads the keys whole, since a slice of them wo
 class Cache:
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         """`lengths` are those of each row's prompt."""
-        self.places = torch.tensor(lengths).to(device)  # of each row's next token
+        self.places = upload(torch.tensor(lengths), device)  # of each row's next token
         self.longest = max(lengths)
         self.filling: list[slice] | None = []  # the rows of each prompt in the pack at hand; None once they decode
         self.states: dict[Any, Tensor] = {}
@@ -37,7 +38,7 @@ class Cache:
         self.filling, self.shared, self.turns = None, {}, {}
 
     def keep(self, rows: list[int]) -> None:
-        kept = torch.tensor(rows).to(self.places.device)
+        kept = upload(torch.tensor(rows), self.places.device)
         self.places = self.places[kept]
         for key, state in self.states.items():
             self.states[key] = state[kept]
@@ -94,7 +95,7 @@ class Cache:
         seen = (back >= 0) & (back < (window or room))
         if not slopes:
             return seen.repeat(1, 1, queries.shape[2], 1)  # an NPU's attention broadcasts no mask over the queries
-        bias = -back * torch.tensor(slopes).to(queries.device, non_blocking=True).view(*queries.shape[1:3], 1)
+        bias = -back * upload(torch.tensor(slopes), queries.device).view(*queries.shape[1:3], 1)
         return bias.masked_fill(~seen, -torch.inf).to(queries.dtype)
 
     def convolve(

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from conf.environment import Rank
 from conf.schema import DeviceType, Precision
@@ -101,6 +102,13 @@ def configure_compiler(device: torch.device) -> None:
         hooks.disable_register_inductor_npu()
         # Inductor loads this only if no device is registered yet, and importing torch_npu registers one.
         from torch._inductor.codegen import cpu_device_op_overrides  # noqa: F401
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Through pinned memory, so that the host goes on. From any other, an NPU first finishes all its work."""
+    if tensor.is_cpu and device.type in ("cuda", "npu"):
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def peak_memory_mib(device: torch.device) -> float:

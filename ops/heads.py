@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ops.device import upload
 from ops.eager.attention import Pattern
 
 ALIBI_WIDTH = 16  # what the bias adds to a head's size
@@ -55,4 +56,4 @@ def _alibi_terms(
     low = positions % _EXACT_IN_BF16
     of_heads = torch.stack([coarse, coarse, exact - coarse, exact - coarse], -1)
     of_tokens = torch.stack([positions - low, low] * 2, -1)[:, None]
-    return [F.pad(more, (0, ALIBI_WIDTH - 4)).to(dtype).to(device) for more in (of_heads, of_tokens)]
+    return [upload(F.pad(more, (0, ALIBI_WIDTH - 4)).to(dtype), device) for more in (of_heads, of_tokens)]

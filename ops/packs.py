@@ -6,8 +6,10 @@ import itertools
 import torch
 from torch import Tensor
 
+from ops.device import upload
+
 
 @functools.lru_cache(maxsize=64)
 def boundaries(lengths: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Zero, then each sample's end. All layers share one copy on the device."""
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=dtype).to(device, non_blocking=True)
+    return upload(torch.tensor([0, *itertools.accumulate(lengths)], dtype=dtype), device)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ops.device import upload
 from ops.linear import local
 from ops.low_rank import MAGNITUDE, HeadChange
 
@@ -61,4 +62,4 @@ def changed_rows(head: Any, weight: Tensor, first_id: int) -> HeadChange | None:
 
 
 def _on(device: torch.device, numbers: list[int]) -> Tensor:
-    return torch.tensor(numbers, dtype=torch.long, device="cpu").to(device, non_blocking=True)
+    return upload(torch.tensor(numbers, dtype=torch.long, device="cpu"), device)

@@ -186,7 +186,7 @@ def _time_stages(work: Workload, layout: Layout, machine: Machine, tokens: float
     held, kept, total = inventory.layers[-1].held(layout), work.activations.layers[-1], len(inventory.layers)
     attention = flops.per_token_pair * lengths.attended / machine.chip.attention_speed
     repeated = work.shares_prefixes * lengths.repeated_share(tokens)
-    distinct = 1 - repeated * (repeated >= least_repeated(layout.recompute.mode))
+    distinct = 1 - repeated * (repeated >= least_repeated(layout.recompute.mode, work.width, machine.chip.is_host))
     products = distinct * flops.per_token / (2 if work.uses_fp8 else 1) + attention
     moved = own * _PASSES_OVER_KEPT * kept.on_rank(layout, "none", round(lengths.attended)) * (1 + 0.5 * work.uses_fp8)
     moved += (inventory.unpacked.sizes != ()) * 2 * 4 * size * held.frozen  # from NF4, for each pass

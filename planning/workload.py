@@ -101,6 +101,7 @@ class Workload:
     flops: Flops
     element_bytes: int  # of the precision
     moments: int  # of the optimizer
+    width: int
     vocabulary: int
     top_k: int
     has_full_logits: bool
@@ -178,6 +179,7 @@ def read_workload(
         flops=Flops.of(model, family, patches),
         element_bytes=dtype.itemsize,
         moments=2 if "adam" in settings.optimizer.target.lower() else 0,
+        width=text.hidden_size,
         vocabulary=1 if family.classifies else text.vocab_size,
         top_k=experts_a_token(text) if family.experts else 0,
         has_full_logits=kernels["cross_entropy_loss_implementation"].name == "eager",

@@ -63,6 +63,7 @@ def test_no_code_asks_which_task_it_has():
 def test_each_subject_has_one_home():
     assert files_with(r"(?<!def )shard_model\(") == {"models/loading.py"}
     assert {name.partition("/")[0] for name in files_with(r"\.manifest\.\w|\bManifest\(")} == {"checkpointing"}
+    assert {name for name in files_with(r"non_blocking=|pin_memory\(") if "benchmarks" not in name} == {"ops/device.py"}
     assert files_with(r"(?<!def )decode_picture\(") == {"models/vision/frontend.py", "data/video.py"}
 
 

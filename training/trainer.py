@@ -152,7 +152,6 @@ def _build_feed(plan: Plan, mesh: Mesh, task: Task, encoder: SampleEncoder, orde
             world_size=layout.world_size,
             dp_rank=mesh.dp_rank,
             needs_pixels=mesh.is_first_stage,
-            pin_memory=mesh.device.type != "cpu",
         ),
         all_gather_object=mesh.all_gather_object,
         workers=settings.data.workers,

@@ -155,7 +155,7 @@ def trace_trl(job: Job) -> Timeline:
 
         def step() -> None:
             for _ in range(-(-own // size)):
-                moved = {name: tensor.to(_META) for name, tensor in inputs.items()}
+                moved = {name: tensor.to(_META, non_blocking=True) for name, tensor in inputs.items()}
                 SFTTrainer.compute_loss(trainer, model, moved, num_items_in_batch=1).backward()
             nn.utils.clip_grad_norm_(trained, 1.0, foreach=False)
             optimizer.step()

@@ -67,6 +67,8 @@ class Trace(TorchDispatchMode):
         if inputs and (name == "_local_scalar_dense" or (target and target.type == "cpu" and name == "_to_copy")):
             self.timeline.read_back(self.sources.find(), spans(inputs))
             return function(self._values(args[0], guess=True), *args[1:], **kwargs)
+        if name == "_to_copy" and not inputs and target and target.type == "meta" and not kwargs.get("non_blocking"):
+            self.timeline.read_back(self.sources.find(), [])  # a plain copy to the device waits for it too
         if function.is_view or not (inputs or (target and target.type == "meta")):
             return function(*args, **kwargs)
         result = self._run(function, name, args, kwargs, inputs)

@@ -11,6 +11,7 @@ from conf.errors import UserError
 from data.conversation import Picture
 from models.vision.frontend import Places, put_features
 from models.vision.squares import SquareVision
+from ops.device import upload
 
 _START = "<start_of_image>"
 
@@ -36,6 +37,6 @@ class Gemma3Vision(SquareVision):
         return super().stock_inputs(pictures, ids) | {"token_type_ids": (ids == self.image_token_id).long()}
 
     def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Places) -> dict[str, Any]:
-        states = model.model.vision_tower(pixels["pixel_values"].to(text.device, non_blocking=True).to(text.dtype))
+        states = model.model.vision_tower(upload(pixels["pixel_values"], text.device).to(text.dtype))
         features = model.model.multi_modal_projector(states.last_hidden_state)
         return {"inputs_embeds": put_features(text, places, features.flatten(0, 1))}

@@ -14,6 +14,7 @@ from conf.errors import UserError
 from data.conversation import Picture
 from data.images import Decoded
 from models.vision.frontend import Places, VisionFrontend, put_features
+from ops.device import upload
 
 
 class Idefics3Vision(VisionFrontend):
@@ -51,6 +52,6 @@ class Idefics3Vision(VisionFrontend):
         return dict(self.images([list(map(self.decode, pictures))], return_tensors="pt"))
 
     def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Places) -> dict[str, Any]:
-        tiles = pixels["tiles"].to(text.device, non_blocking=True).to(text.dtype)
+        tiles = upload(pixels["tiles"], text.device).to(text.dtype)
         features = model.model.connector(model.model.vision_model(tiles).last_hidden_state)
         return {"inputs_embeds": put_features(text, places, features.flatten(0, 1))}

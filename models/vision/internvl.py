@@ -11,6 +11,7 @@ from data.conversation import Picture
 from data.grounding import Grounding
 from models.vision.frontend import Places, put_features
 from models.vision.squares import SquareVision
+from ops.device import upload
 
 
 class InternVLVision(SquareVision):
@@ -47,7 +48,7 @@ class InternVLVision(SquareVision):
         return [self.start, *[self.image_token_id] * (tiles * self.count), self.end]
 
     def embed(self, model: Any, text: Tensor, pixels: dict[str, Tensor], places: Places) -> dict[str, Any]:
-        states = model.model.vision_tower(pixels["pixel_values"].to(text.device, non_blocking=True))
+        states = model.model.vision_tower(upload(pixels["pixel_values"], text.device))
         patches = states.last_hidden_state[:, 1:].unflatten(1, (self.patches_a_side, -1)).contiguous()
         merged = model.model.pixel_shuffle(patches, scale_factor=model.config.downsample_ratio)
         return {"inputs_embeds": put_features(text, places, model.model.multi_modal_projector(merged).flatten(0, 2))}

@@ -13,6 +13,7 @@ from conf.errors import UserError
 from data.grounding import Grounding
 from models.vision.frontend import Places, put_features
 from models.vision.squares import SquareVision
+from ops.device import upload
 from parallel.tensor import showing
 
 
@@ -37,7 +38,7 @@ class LlavaVision(SquareVision):
         tower, layers = model.model.vision_tower, model.config.vision_feature_layer
         # FSDP2 gathers a module's weights for the backward pass when a gradient reaches what that module returned.
         with showing(tower, forward=partial(_inner_states, tower, layers if isinstance(layers, list) else [layers])):
-            chosen = tower(pixels["pixel_values"].to(text.device, non_blocking=True))
+            chosen = tower(upload(pixels["pixel_values"], text.device))
         features = model.model.multi_modal_projector(chosen[:, -self.count :])
         return {"inputs_embeds": put_features(text, places, features.flatten(0, 1))}
 

@@ -22,6 +22,7 @@ from data.images import Decoded
 from data.video import decode_clip
 from models.vision.frontend import Places, VisionFrontend, put_features
 from models.vision.qwen_video import FrameSampler, Qwen3FrameSampler
+from ops.device import upload
 
 
 class QwenVision(VisionFrontend):
@@ -231,5 +232,5 @@ def _resized(side: int, least: int, most: int, picture: Picture) -> tuple[int, i
 
 def _run_tower(model: Any, pixels: dict[str, Tensor], text: Tensor) -> Any:
     read_by_host = ("grid_thw", "cu_seqlens", "cu_window_seqlens")
-    moved = {name: t.to(text.device, non_blocking=True) for name, t in pixels.items() if name not in read_by_host}
+    moved = {name: upload(t, text.device) for name, t in pixels.items() if name not in read_by_host}
     return model.model.visual(**pixels | moved)

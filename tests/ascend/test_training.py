@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests.ascend.kernels import with_kernels
 from tests.ascend.stand_ins import CALLS, HALF_TYPES
 from tests.support.jobs import on_ranks, read_metrics, train_and_record
 from tests.support.parity import check_parity
+from tests.support.prefixes import seeing_sharing, with_openings
 from tests.support.reference import train_stock
 
 EVERYWHERE = {"npu_fusion_attention", "npu_rms_norm", "npu_rotary_mul"}
@@ -63,6 +65,11 @@ def test_gradients_equal_the_stock_models(parity_plan, tmp_path, model, options,
     assert called - backward == expected | underived
     assert {name.rpartition("_")[0] for name in backward} == expected - underived
     assert {dtype in HCCL_TYPES and is_plain for _, reductions in seen for dtype, is_plain in reductions} == {True}
+
+
+def test_samples_share_their_prefixes(parity_plan, corpus, tmp_path):
+    options = f"parallel=tp2 data.path={with_openings(corpus(True), tmp_path / 'rows')} train.micro_batch_size=3"
+    check_parity(with_kernels(parity_plan("qwen3_vl", options)), work=partial(seeing_sharing, _train_and_watch))
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_a_rank_of_64_works_on_at_most_twice_its_share(model_folder, tmp_path, m
     monkeypatch.setattr(encoder.images, "decode", lambda picture: work.update(["decoded"]) or decode(picture))
     packer = Packer(ranks, 1, 1, 2048, True)
     rows_loader = Loader(plan.data.train, encode, encoder.images)
-    readers = [FeedRank(rank, ranks, rank, first_stage, False) for rank in range(ranks)]
+    readers = [FeedRank(rank, ranks, rank, first_stage) for rank in range(ranks)]
     feeds = [Feed(rows_loader, schedule, packer, reader, None, 0, rows) for reader in readers]
     shares = [feed.measure([Row(0, row) for row in range(rank, rows, ranks)]) for rank, feed in enumerate(feeds)]
     labels = 0

@@ -1,7 +1,7 @@
 """A pack's shared prefixes are computed once, and nothing else changes."""
 
 import json
-import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data.batch import collate
-from data.prefixes import Prefixes, count_repeated, on_whole_samples, share_prefixes
+from data.prefixes import Prefixes, count_repeated, least_repeated, on_whole_samples, share_prefixes
 from data.samples import Sample
 from tests.support.jobs import plan_for, train_and_record
 from tests.support.parity import check_parity
+from tests.support.prefixes import seeing_sharing, with_openings
 from tests.support.tiny_models import has_vision, write_model
 from tests.support.tuning import slow
 
@@ -29,7 +30,7 @@ def test_each_prefix_is_computed_once_and_stands_for_itself(prompts):
     whole = pack(*prompts)
     starts = [tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt))]
     assert count_repeated(whole) == len(starts) - len(set(starts))
-    own, prefixes = share_prefixes(whole, "none", CPU)
+    own, prefixes = share_prefixes(whole, 1 / 12, CPU)
     if prefixes:
         histories = [(*prompt, 7)[:end] for prompt in prompts for end in range(1, len(prompt) + 2)]
         assert [histories[place] for place in prefixes.distinct[prefixes.sources]] == histories
@@ -45,9 +46,10 @@ def test_a_prefix_ends_at_an_image():
 
 
 def test_a_short_prefix_is_not_worth_it():
-    assert share_prefixes(pack([1, *range(20)], [1, *range(20, 40)]), "none", CPU)[1] is None
+    assert share_prefixes(pack([1, *range(20)], [1, *range(20, 40)]), 1 / 12, CPU)[1] is None
     a_tenth = pack([1] * 4 + [2] * 15, [1] * 4 + [3] * 15)
-    assert [bool(share_prefixes(a_tenth, mode, CPU)[1]) for mode in ("none", "selective")] == [True, False]
+    cases = [("none", 576, True), ("selective", 576, True), ("none", 1024, False), ("none", 4096, False)]
+    assert [bool(share_prefixes(a_tenth, least_repeated(*case), CPU)[1]) for case in cases] == [1, 0, 0, 1]
 
 
 def test_a_model_that_sees_later_tokens_shares_nothing(parity_plan, corpus, tmp_path):
@@ -63,26 +65,6 @@ def test_a_shared_tokens_gradient_is_summed_in_fp32():
     assert key.grad.flatten().tolist() == [1000, 1]
 
 
-def _train_and_see_sharing(plan, mesh):
-    from models import stage
-
-    found, share = [], stage.share_prefixes
-    stage.share_prefixes = lambda *given: found.append(share(*given)) or found[-1]
-    gradients = train_and_record(plan, mesh)
-    assert any(prefixes for _, prefixes in found)
-    return gradients
-
-
-def with_openings(corpus, folder):
-    """All questions get one of two openings, which part halfway."""
-    rows = [json.loads(line) for line in corpus.read_text().splitlines()]
-    for number, row in enumerate(rows):
-        row["messages"][0]["content"].insert(0, {"type": "text", "text": "012345" + "67"[number % 2] * 3})
-    path = shutil.copytree(corpus.parent, folder) / corpus.name
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
@@ -93,7 +75,10 @@ def with_openings(corpus, folder):
 )
 def test_gradients_are_the_stock_models(model, layout, parity_plan, corpus, tmp_path):
     rows = with_openings(corpus(has_vision(model)), tmp_path / "rows")
-    check_parity(parity_plan(model, f"{layout} data.path={rows} train.micro_batch_size=3"), work=_train_and_see_sharing)
+    check_parity(
+        parity_plan(model, f"{layout} data.path={rows} train.micro_batch_size=3"),
+        work=partial(seeing_sharing, train_and_record),
+    )
 
 
 def test_the_plan_times_a_shared_prompt_once(model_folder, tmp_path):

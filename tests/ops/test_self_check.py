@@ -8,8 +8,9 @@ import torch
 
 from conf.errors import RunError
 from conf.settings import compose_settings
-from ops import eager, linear
+from ops import eager, limits, linear
 from ops.decoding import Cache
+from ops.detection import detect
 from ops.eager.attention import attend
 from ops.eager.delta_net import convolve, delta_rule
 from ops.eager.experts import run_experts
@@ -60,17 +61,20 @@ def test_each_known_kind_of_fault_is_caught_in_bf16(monkeypatch, fault):
 
 
 def check_all_features(model=MODEL, device="cpu"):
-    features = Features(decodes=True, adapts=True, quantises=True, fp8=compose_settings("fp8=hybrid").fp8)
-    names = {"attn_implementation": "sdpa", "swiglu_mlp_implementation": "lean" if device == "cpu" else "liger_kernel"}
+    fp8 = None if limits.fp8(detect(device)) else compose_settings("fp8=hybrid").fp8
+    features = Features(decodes=True, adapts=True, quantises=True, fp8=fp8)
+    swiglu = {"cpu": "lean", "cuda": "liger_kernel", "npu": "npu"}[device]
+    names = {"attn_implementation": "sdpa", "swiglu_mlp_implementation": swiglu}
     kernels = {key: find_kernel(key, name, device) for key, name in names.items()}
     return check_features(features, kernels, model, torch.device(device))
 
 
 @pytest.mark.parametrize("changes", [{}, {"precision": "fp32", "alibi": True}])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", *(pytest.param(d, marks=getattr(pytest.mark, d)) for d in ("cuda", "npu"))])
 def test_it_covers_decoding_adapters_nf4_and_fp8(device, changes):
     tried = check_all_features(replace(MODEL, **changes), device)
-    assert tried == ["linear layers", "adapters", "NF4", "FP8", "gradient sums", "decoding"]
+    has_fp8 = device == "cpu" or not limits.fp8(detect(device))
+    assert tried == ["linear layers", "adapters", "NF4", *["FP8"] * has_fp8, "gradient sums", "decoding"]
 
 
 @pytest.mark.parametrize(
