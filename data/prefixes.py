@@ -60,8 +60,11 @@ def find_originals(batch: Batch) -> np.ndarray:
     return originals
 
 
-def count_repeated(batch: Batch) -> int:
-    return batch.input_ids.numel() - len(np.unique(find_originals(batch)))
+def count_repeated(batch: Batch, least: float = 0) -> int:
+    """None, unless they are at `least` that share of the pack."""
+    originals = find_originals(batch)
+    repeated = int((originals != np.arange(len(originals))).sum())
+    return repeated if repeated >= least * len(originals) else 0
 
 
 def least_repeated(recompute: str, width: int, on_host: bool) -> float:

@@ -19,7 +19,9 @@ from conf.tasks import start_task
 from data.feed import Feed, FeedRank
 from data.packing import Packer
 from data.plan import make_loader, make_schedule
+from data.prefixes import count_repeated
 from data.samples import SampleEncoder
+from data.schedule import Step
 from models.loading import build_model
 from models.operators import compile_blocks
 from models.stage import Stage
@@ -166,7 +168,7 @@ def build_callbacks(plan: Plan, trainer: Trainer, saving: Saving | None, best: B
         run / METRICS,
         _displays(plan, trainer.position.step) if leads else [],
         stage.mesh,
-        lambda step: plan.estimate.flops.count(step.sizes) * plan.task.updates,
+        partial(_own_flops, plan, stage.least_repeated),
         sum(stage.mesh.all_gather_object(plan.devices.peak_tflops or measure_tflops(stage.mesh.device, stage.dtype))),
         saving.take_seconds if saving else lambda: 0.0,
     )
@@ -177,6 +179,13 @@ def build_callbacks(plan: Plan, trainer: Trainer, saving: Saving | None, best: B
     profiler = Profiler(window[0], window[1], run / PROFILE) if window else None
     callbacks = (trainer.task, validation, *(own.bind()() for own in keys.callbacks), metrics, best, cut_rows, profiler)
     return [callback for callback in callbacks if isinstance(callback, Callback)]
+
+
+def _own_flops(plan: Plan, least_repeated: float | None, step: Step) -> float:
+    """This rank's part of a step's arithmetic, in which a shared prefix counts once."""
+    flops, layout = plan.estimate.flops, plan.layout
+    spared = sum(count_repeated(batch, least_repeated) for batch in step.batches) if least_repeated else 0
+    return (flops.count(step.sizes) - layout.dp * spared * flops.per_token) * plan.task.updates / layout.world_size
 
 
 def name_validation_set(plan: Plan) -> int:

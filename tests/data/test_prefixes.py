@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from data.batch import collate
 from data.prefixes import Prefixes, count_repeated, least_repeated, on_whole_samples, share_prefixes
 from data.samples import Sample
-from tests.support.jobs import plan_for, train_and_record
+from tests.support.jobs import on_ranks, plan_for, read_metrics, train_and_record
 from tests.support.parity import check_parity
 from tests.support.prefixes import seeing_sharing, with_openings
 from tests.support.tiny_models import has_vision, write_model
@@ -79,6 +79,18 @@ def test_gradients_are_the_stock_models(model, layout, parity_plan, corpus, tmp_
         parity_plan(model, f"{layout} data.path={rows} train.micro_batch_size=3"),
         work=partial(seeing_sharing, train_and_record),
     )
+
+
+def test_mfu_counts_a_shared_prompt_once(model_folder, tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps([{"instruction": "1" * 50, "output": str(n)} for n in range(4)]))
+    job = f"model.path={model_folder('qwen3')} data.path={tmp_path}/rows.json train.global_batch_size=4 parallel.dp=2"
+    flops = {}
+    for packing in (True, False):
+        options = f"{job} train.max_steps=1 train.micro_batch_size=2 hardware.peak_tflops=1 data.packing={packing}"
+        on_ranks(train_and_record, plan := plan_for(tmp_path / str(packing), *options.split(), "stages=[train]"))
+        (row,) = read_metrics(tmp_path / str(packing))
+        flops[packing] = row["mfu"] * 2e12 * row["tokens"] / row["tokens_per_s"]
+    assert 2 * 50 <= (flops[False] - flops[True]) / plan.estimate.flops.per_token < row["tokens"] / 2
 
 
 def test_the_plan_times_a_shared_prompt_once(model_folder, tmp_path):

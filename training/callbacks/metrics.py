@@ -104,7 +104,7 @@ class Metrics(Callback):
     path: Path
     displays: Sequence[Display]  # only the rank that has some writes
     mesh: Mesh
-    flops: Callable[[Step], float]
+    flops: Callable[[Step], float]  # this rank's
     peak_tflops: float  # of all devices together
     take_save_seconds: Callable[[], float]
     started: float = field(default_factory=time.perf_counter)
@@ -115,7 +115,8 @@ class Metrics(Callback):
 
     def on_update(self, step: Step, result: Result) -> None:
         own = peak_memory_mib(self.mesh.device), self.take_save_seconds(), self.waited
-        memory, saving, waiting = map(max, zip(*self.mesh.all_gather_object(own), strict=True))
+        flops, *others = zip(*self.mesh.all_gather_object((self.flops(step), *own)), strict=True)
+        memory, saving, waiting = map(max, others)
         now = time.perf_counter()
         seconds, self.started, self.waited = now - self.started - result.parts.get("validation_s", 0), now, 0
         saving, waiting = min(saving, seconds), min(waiting, max(seconds - saving, 0))  # of different ranks, perhaps
@@ -127,7 +128,7 @@ class Metrics(Callback):
             "tokens": step.tokens,
             "label_tokens": step.labels,
             "tokens_per_s": step.tokens / seconds,
-            "mfu": self.flops(step) / seconds / (self.peak_tflops * 1e12),
+            "mfu": sum(flops) / seconds / (self.peak_tflops * 1e12),
             "peak_memory_mib": round(memory, 1),
             "data_wait_s": waiting,
             "compute_s": seconds - waiting - saving,
