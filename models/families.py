@@ -9,6 +9,7 @@ from conf.errors import UserError
 from conf.schema import Part
 
 TINY_WIDTH = 64
+NOISE_KEY = re.compile("dropout|pdrop|layerdrop|drop_path|jitter|noise")  # of a config
 SCORE = "score"  # a sequence classifier's head
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # a config has one of these keys
 # What a module computes, and so which kernel may run in its place.

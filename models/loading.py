@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from data.prefixes import least_repeated
 from models.building import stored_tensors
+from models.families import NOISE_KEY, balancing_weight
 from models.lora import Adapter
 from models.sharding import shard_model
 from models.spec import ModelSpec
@@ -94,7 +96,19 @@ def build_model(
         fill=(lambda _: None) if mesh.device.type == "meta" else fill,
     )
     stage.has_adapter, stage.replaced = adapter is not None, adapter.shape.replaced if adapter else ()
+    if shares_prefixes(spec, text := model.config.get_text_config(), kernels):
+        stage.least_repeated = least_repeated(layout.recompute.mode, text.hidden_size, mesh.device.type == "cpu")
     return stage if trains else stage.eval()
+
+
+def shares_prefixes(spec: ModelSpec, text_config: Any, kernels: Kernels) -> bool:
+    """Only where that changes no result: each sample has its own dropout, and a router's load counts every token."""
+    family, keys = spec.family, vars(text_config)
+    sees_later = not keys.get("is_causal", True) or keys.get("use_bidirectional_attention")
+    is_balanced = family.router_bias or (family.router and balancing_weight(family, text_config))
+    noises = [value for key, value in keys.items() if isinstance(value, float) and NOISE_KEY.search(key)]
+    has_own_states = sees_later or is_balanced or any(noises) or (spec.adapter and spec.adapter.dropout)
+    return family.is_described and not has_own_states and kernels["attn_implementation"].name != "eager"
 
 
 @torch.no_grad()

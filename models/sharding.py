@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from data.prefixes import least_repeated
 from models.balancing import watch_router
 from models.families import SCORE, Family, balancing_weight
 from models.logits import LogitForm, read_logit_form
@@ -54,8 +53,6 @@ def shard_model(
     all_routers = _find(all_layers, family.router)
     stage.head_name = cut_to_stage(model, family, chunks, mesh.is_first_stage, mesh.is_last_stage)
     stage.vision, stage.predictions = vision, kernels["cross_entropy_loss_implementation"].load()
-    if shares_prefixes(family, text := model.config.get_text_config(), kernels):
-        stage.least_repeated = least_repeated(mesh.layout.recompute.mode, text.hidden_size, mesh.device.type == "cpu")
     layers = {index: all_layers[index] for chunk in chunks for index in chunk}
     tower = family.tower if mesh.is_first_stage else None
     tower_layers = list(model.get_submodule(tower.layers)) if tower else []
@@ -92,15 +89,6 @@ def shard_model(
     for unit in vision_units:
         gather_once(unit)
     return stage
-
-
-def shares_prefixes(family: Family, text_config: Any, kernels: Kernels) -> bool:
-    """Not where a token sees later ones, nor where routers are balanced: their load counts every sample's tokens."""
-    sees_later = not getattr(text_config, "is_causal", True) or getattr(
-        text_config, "use_bidirectional_attention", False
-    )
-    is_balanced = family.router_bias or (family.router and balancing_weight(family, text_config))
-    return family.is_described and not (sees_later or is_balanced) and kernels["attn_implementation"].name != "eager"
 
 
 def partial_parameters(stage: Stage) -> set[nn.Parameter]:

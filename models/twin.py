@@ -7,7 +7,7 @@ import torch
 
 from conf.errors import UserError
 from models.building import STOCK, build_skeleton, parse_config, stock_model
-from models.families import TINY_WIDTH, overall
+from models.families import NOISE_KEY, TINY_WIDTH, overall
 
 VOCABULARY = 101
 EXPERTS, HEAD_SIZE = 8, 16
@@ -80,7 +80,7 @@ def _of_value(key: str, value: Any, parsed: Any, vocabulary: int, is_noisy: bool
         return _of_token(value, vocabulary)
     if isinstance(value, bool) or not isinstance(value, int | float) or value <= 0:
         return value
-    if re.search(r"dropout|pdrop|layerdrop|drop_path|jitter|noise", key):
+    if NOISE_KEY.search(key):
         return value if is_noisy else 0.0
     if key == "router_aux_loss_coef":
         return 0.5

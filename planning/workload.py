@@ -15,8 +15,8 @@ from data.plan import DataPlan
 from data.samples import RowSize
 from models.building import head_of
 from models.families import Family, experts_a_token, head_size, overall
+from models.loading import shares_prefixes
 from models.logits import bias_of
-from models.sharding import shares_prefixes
 from models.source import Dimensions
 from models.spec import ModelSpec
 from models.undescribed import find_layers
@@ -187,7 +187,7 @@ def read_workload(
         step_tokens=(train.global_batch_tokens or train.global_batch_size * data.max_length) * task.sequences_a_row,
         task=task,
         packs=settings.data.packing,
-        shares_prefixes=settings.data.packing and shares_prefixes(family, text, kernels),
+        shares_prefixes=settings.data.packing and not settings.fp8 and shares_prefixes(spec, text, kernels),
         cached=_cached_elements(model, family, data.max_length),
         lengths=lengths,
         step_rows=rows * task.sequences_a_row / task.sequences_together,

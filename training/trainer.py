@@ -119,6 +119,8 @@ def build_stage(plan: Plan, mesh: Mesh, vision: Any, restore: Callable[[nn.Modul
     layers = [module for name, module in stage.model.named_modules() if name in plan.fp8_layers]
     if settings.fp8 and layers:
         stage.fp8 = DelayedScaling(settings.fp8, layers, mesh.device)
+    if settings.fp8:
+        stage.least_repeated = None  # a shared token's summed gradient would make the scales depend on the packs
     return stage
 
 

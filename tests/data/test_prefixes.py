@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from data.batch import collate
 from data.prefixes import Prefixes, count_repeated, least_repeated, on_whole_samples, share_prefixes
 from data.samples import Sample
+from models.loading import shares_prefixes
 from tests.support.jobs import on_ranks, plan_for, read_metrics, train_and_record
 from tests.support.parity import check_parity
 from tests.support.prefixes import seeing_sharing, with_openings
@@ -56,6 +57,15 @@ def test_a_model_that_sees_later_tokens_shares_nothing(parity_plan, corpus, tmp_
     folder = write_model("qwen3", tmp_path / "model", {"is_causal": False})
     options = f"model.path={folder} data.path={with_openings(corpus(False), tmp_path / 'rows')} parallel=single"
     check_parity(parity_plan("qwen3", f"{options} train.micro_batch_size=3"))
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [("", True), ("peft=lora peft.dropout=0.1", False), ("+model.config.attention_dropout=0.1", False)],
+)
+def test_each_sample_keeps_its_own_dropout(parity_plan, options, shares):
+    plan = parity_plan("qwen3", options)
+    assert shares_prefixes(plan.model, plan.model.text_config, plan.kernels) == shares
 
 
 def test_a_shared_tokens_gradient_is_summed_in_fp32():
