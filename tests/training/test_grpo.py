@@ -136,6 +136,7 @@ def test_a_reward_model_gives_the_stock_classifiers_scores(tuning_plan, tmp_path
         assert one["reward"] == pytest.approx(2 * score, abs=1e-4)
 
 
+@pytest.mark.xdist_group("tools")  # each looks for a process that the other also starts
 @pytest.mark.parametrize("layout", ["parallel=single", slow("parallel=tp2pp2")])
 def test_tools_answer_as_the_template_writes_it_and_their_results_are_masked(
     tuning_plan, policy_folder, tmp_path, layout
